@@ -1,0 +1,228 @@
+"""What a stage is given when it opens."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from feedline.core import seeds
+from feedline.core.errors import FeedlineError, StateError
+from feedline.core.marks import Since
+from feedline.core.stage import WHOLE, Share, Stage
+from feedline.core.stream import Stream
+
+T = TypeVar("T")
+
+
+class Resources:
+    """Things that are made on first use and closed together, such as pools and memory caches."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key not in self._made:
+                self._made[key] = make()
+            made: T = self._made[key]
+            return made
+
+    def values(self) -> list[Any]:
+        return list(self._made.values())
+
+    def close(self) -> None:
+        made, self._made = self._made, {}
+        with ExitStack() as stack:
+            for resource in made.values():
+                if hasattr(resource, "close"):
+                    stack.callback(resource.close)
+
+
+@dataclass(eq=False)
+class Pass:
+    """What all the stages of one run share."""
+
+    seed: int = 0
+    epoch: int = 0
+    resources: Resources = field(default_factory=Resources)
+    """They outlive the run when a loader owns them."""
+    timeout: float | None = None
+    journals: dict[int, dict[str, list[list[Any]]]] = field(default_factory=dict)
+    """By lane, what stages recorded after their marks and a replay has to obey."""
+    skips: int = 0
+    replaying: bool = False
+    """The restore is under way, so whatever is read now was read before."""
+    replay_on_demand: bool = False
+    """Set by a stage, when it opens, to forbid reading ahead until the restore is over."""
+    after_replay: list[Callable[[], None]] = field(default_factory=list)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    observer: Callable[[Stream], None] | None = None
+    """Sees each stream before its consumer does, and may wrap its `items`."""
+
+
+class Context:
+    """One stage's view of a run. It opens the stage's inputs, and closes them with the stage."""
+
+    def __init__(
+        self, run: Pass, stage: Stage, lane: int = 0, share: Share = WHOLE, passes: tuple[int, ...] | None = None
+    ) -> None:
+        self.run = run
+        self.stage = stage
+        self.lane = lane
+        """The lane that this stage works for, before the split too."""
+        self.share = share
+        """The part of the data that this stage sees."""
+        self.passes = (run.epoch,) if passes is None else passes
+        """The epoch, then the count of each enclosing `cycle`."""
+        self._restores: list[Callable[[], object]] | None = None
+        self._interrupts: list[Callable[[], object]] = []
+        self._closers: list[Callable[[], object]] = []
+        self._inputs: dict[Context, Stream | None] = {}
+        self._parent: Context | None = None
+
+    def open(
+        self,
+        stage: Stage,
+        position: Any = None,
+        *,
+        share: Share | None = None,
+        lane: int | None = None,
+        passes: tuple[int, ...] | None = None,
+        owned: bool = True,
+    ) -> Stream:
+        """Open an input at its start, or at a saved position. With `owned=False` the caller has to close it."""
+        child = Context(
+            self.run,
+            stage,
+            self.lane if lane is None else lane,
+            self.share if share is None else share,
+            self.passes if passes is None else passes,
+        )
+        # Restores wait until the whole plan is open, so that a shared input knows all its readers before it is read.
+        child._restores = restores = [] if self._restores is None else self._restores
+        try:
+            stream = child._open(position)
+        except BaseException:
+            child.close()
+            raise
+        finally:
+            child._restores = None
+        child._parent = self
+        self._inputs[child] = stream if owned else None
+        if self._restores is None:
+            for restore in restores:
+                restore()
+        return stream
+
+    def postpone_restores(self) -> list[Callable[[], object]]:
+        """Make `open` gather its restores in the list returned, for the caller to run or to drop."""
+        self._restores = []
+        return self._restores
+
+    def _open(self, position: Any) -> Stream:
+        stage = self.stage
+        if position is None:
+            stream = Stream(self, stage.open(self, None), 0)
+        else:
+            try:
+                count, skip = int(position["count"]), int(position["skip"])
+                mark, skip = (position, 0) if stage.transparent else (position["mark"], skip)
+                stream = Stream(self, stage.open(self, mark), count - skip)
+            except (LookupError, TypeError, ValueError) as error:
+                problem = f"lacks the key {error}" if isinstance(error, KeyError) else f"is damaged ({error})"
+                raise StateError(
+                    f"The saved position of {stage.label} {problem}.\nLoad the state whole, as state_dict() gave it."
+                ) from error
+            if skip:
+                self.on_restore(lambda: self._pass_over(stream, skip))
+        if self.run.observer is not None:
+            self.run.observer(stream)
+        return stream
+
+    def _pass_over(self, stream: Stream, n: int) -> None:
+        if (done := stream.skip(n)) < n:
+            raise self.diverged(f"it ended {n - done:,} items before the saved position")
+
+    def diverged(self, how: str) -> FeedlineError:
+        """The error for a replay that did not repeat what was read before the checkpoint."""
+        return StateError(
+            f"{self.stage.label} cannot be restored: {how}.\n"
+            "Resuming reads some items again, so the data and the stages before this one must repeat themselves. "
+            "Put changed files back, and draw random numbers through random_map or seed_globals=True. "
+            'For an input that cannot repeat, use shuffle(checkpoint="items").'
+        )
+
+    def on_restore(self, restore: Callable[[], object]) -> None:
+        """Call `restore` before the first item is asked for, after the inputs' own. Only for use in `Stage.open`."""
+        assert self._restores is not None, "on_restore is for use while the stage opens"
+        self._restores.append(restore)
+
+    def on_interrupt(self, interrupt: Callable[[], object]) -> None:
+        """Call `interrupt`, from any thread, when the run is closing. It must end the stage's blocking waits."""
+        self._interrupts.append(interrupt)
+
+    def on_close(self, close: Callable[[], object]) -> None:
+        """Call `close` when the stage closes, before its inputs do."""
+        self._closers.append(close)
+
+    def interrupt(self) -> None:
+        for interrupt in list(self._interrupts):
+            interrupt()
+        for child in list(self._inputs):
+            child.interrupt()
+
+    def close(self) -> None:
+        if self._parent is not None:
+            self._parent._inputs.pop(self, None)
+        closers, self._closers, self._interrupts = self._closers, [], []
+        with ExitStack() as stack:
+            for stream in list(self._inputs.values()):
+                if stream is not None:
+                    stack.callback(stream.close)
+            for close in closers:
+                stack.callback(close)
+
+    def key(self, node: str | None = None, *, seed: int | None = None, whole: bool = False) -> int:
+        """The key of a stage's random numbers in this pass and lane. With `whole`, all lanes get the same.
+
+        A stage's own `seed` replaces the run's seed and the node, so that stages with equal seeds draw alike.
+        """
+        source = (self.run.seed, node or self.stage.node) if seed is None else (seed, "")
+        return seeds.key(*source, self.passes, WHOLE if whole else self.share)
+
+    def shared(self, make: Callable[[], T], stage: Stage | None = None) -> T:
+        """One object for all that open `stage` in this lane and pass. The last of them to close closes it."""
+        key = (stage or self.stage, self.lane, self.share, self.passes)
+        table = self.run.shared
+        if key not in table:
+            table[key] = [make(), set()]
+        made, users = table[key]
+        users.add(self)
+
+        def leave() -> None:
+            users.discard(self)
+            if not users and table.pop(key, None) is not None and hasattr(made, "close"):
+                made.close()
+
+        self.on_close(leave)
+        return made  # type: ignore[no-any-return]
+
+    @property
+    def journal(self) -> list[list[Any]]:
+        """The stage's append-only list of JSON lists, which is saved as it stands when the state is read.
+
+        A mark may be older than the state that it is part of. The journal holds what happened since and cannot be
+        worked out again. Its entries start with `self.passes`; a mark with `since` lets the older ones be dropped.
+        """
+        return self.run.journals.setdefault(self.lane, {}).setdefault(self._journal_name, [])
+
+    def since(self, at: int) -> Since:
+        return Since(self._journal_name, [*self.passes, at])
+
+    @property
+    def _journal_name(self) -> str:
+        return self.stage.node if self.share == WHOLE else f"{self.stage.node} split"

@@ -1,0 +1,67 @@
+"""Reading ahead of the consumer, without letting it show."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Any
+
+from feedline.core.events import Effect, reading, report
+from feedline.core.marks import Position
+from feedline.core.stream import Stream
+from feedline.core.traces import Trace
+
+
+class Haul:
+    """Up to `n` items of a stream, with all that the consumer must meet in its turn: effects, an error, the end.
+
+    `demanded` says that the consumer is waiting for the first of them.
+    """
+
+    __slots__ = ("after", "congested", "effects", "ended", "error", "items", "traces")
+
+    def __init__(self, stream: Stream, n: int, *, demanded: bool) -> None:
+        self.items: list[Any] = []
+        self.traces: list[Trace] = []
+        self.effects: dict[int, list[Effect]] = {}
+        """By the index of the item that they came with. Those at `len(items)` came with the error or the end."""
+        self.error: BaseException | None = None
+        self.ended = False
+        self.after: Position | None = None
+        """The position after the last item, unless the stream ended or failed."""
+        state, items, traces, trace = reading, self.items, self.traces, stream.trace
+        outer = state.effects, state.ahead, state.congested
+        effects: list[Effect] = []
+        state.effects, state.ahead, state.congested = effects, not demanded, False
+        try:
+            for item in islice(stream.items, n):
+                traces.append(trace())
+                if effects:
+                    self.effects[len(items)] = effects[:]
+                    effects.clear()
+                items.append(item)
+                if state.congested:
+                    break
+                state.ahead = True
+            else:
+                self.ended = len(items) < n
+            if self.ended:
+                traces.append(trace())
+            else:
+                self.after = stream.position()
+        except Exception as error:
+            self.error = error
+        finally:
+            if effects:
+                self.effects[len(items)] = effects
+            self.congested = state.congested
+            state.effects, state.ahead, state.congested = outer[0], outer[1], outer[2] or self.congested
+
+    def reach(self, index: int) -> None:
+        """Report the effects that came with an item."""
+        for effect in self.effects.pop(index, ()):
+            report(effect)
+
+
+def may_read_ahead(stream: Stream) -> bool:
+    run = stream.ctx.run
+    return not (run.replaying and run.replay_on_demand)

@@ -1,0 +1,61 @@
+"""Positions in a stream, and their form in a checkpoint.
+
+A mark is any immutable nest of dicts, lists, tuples, JSON scalars, `Position`s and `Deferred`s. Marks are taken often
+and saved seldom, so taking one must cost O(1), and the work is left to `encode`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+Floors: TypeAlias = dict[str, list[int]]
+"""For each journal, the earliest entry that a restore can meet."""
+
+
+class Position:
+    """The place after `count` outputs, reached by opening at `mark` and passing over `skip` of them."""
+
+    __slots__ = ("count", "mark", "skip")
+
+    def __init__(self, count: int, skip: int, mark: Any) -> None:
+        self.count = count
+        self.skip = skip
+        self.mark = mark
+
+    def at(self, count: int) -> Position:
+        """A later place, reached from the same mark."""
+        return self if count == self.count else Position(count, self.skip + count - self.count, self.mark)
+
+
+class Deferred:
+    """A part of a mark that `compute(*arguments)` works out when it is saved. Its result is saved as it is."""
+
+    __slots__ = ("arguments", "compute")
+
+    def __init__(self, compute: Callable[..., Any], *arguments: Any) -> None:
+        self.compute = compute
+        self.arguments = arguments
+
+
+class Since(NamedTuple):
+    """A part of a mark that tells from which entry on a journal is still needed. It is saved as `None`."""
+
+    journal: str
+    entry: list[int]
+
+
+def encode(mark: Any, floors: Floors) -> Any:
+    """Turn a mark into plain JSON values, and note in `floors` how far back it reaches into each journal."""
+    if isinstance(mark, Position):
+        return {"count": mark.count, "skip": mark.skip, "mark": encode(mark.mark, floors)}
+    if isinstance(mark, dict):
+        return {name: encode(value, floors) for name, value in mark.items()}
+    if isinstance(mark, Since):
+        floors[mark.journal] = min(floors.get(mark.journal, mark.entry), mark.entry)
+        return None
+    if isinstance(mark, list | tuple):
+        return [encode(value, floors) for value in mark]
+    if isinstance(mark, Deferred):
+        return mark.compute(*mark.arguments)
+    return mark

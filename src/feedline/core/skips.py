@@ -1,0 +1,90 @@
+"""`on_error`: which errors are passed over, and how they are counted, logged and replayed."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from feedline.core import checks, events
+
+if TYPE_CHECKING:
+    from feedline.core.context import Context
+
+OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Exception], object]
+
+DEFAULT_MAX_SKIPS = 1000
+
+log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class SkipPolicy:
+    on_error: OnError
+    max_skips: int | None
+
+
+def skip_policy(on_error: OnError, max_skips: int | None) -> SkipPolicy | None:
+    """Check the two arguments. `None` means that errors are raised."""
+    if max_skips is not None:
+        max_skips = checks.non_negative("max_skips", max_skips)
+    if not callable(on_error) and on_error not in ("raise", "skip"):
+        raise ValueError(f'on_error must be "raise", "skip" or a function that takes the error, not {on_error!r}.')
+    return None if on_error == "raise" else SkipPolicy(on_error, max_skips)
+
+
+class Skips:
+    """Applies a policy for one open stage. Put `mark()` into the stage's mark, and give it back here.
+
+    A skip is known by `at`, a number that grows through the pass and repeats on a replay. It defaults to the number of
+    skips so far.
+    """
+
+    def __init__(self, ctx: Context, policy: SkipPolicy | None, mark: Any, label: str | None = None) -> None:
+        self._ctx = ctx
+        self._policy = policy
+        self._label = label or ctx.stage.label
+        self._count = 0 if mark is None else int(mark["count"])
+        self.known = {entry[-1] for entry in ctx.journal if tuple(entry[:-1]) == ctx.passes}
+        """The skips that were reported before the checkpoint."""
+
+    def mark(self, at: int | None = None) -> dict[str, Any]:
+        return {"count": self._count, "since": self._ctx.since(self._count if at is None else at)}
+
+    def repeat(self) -> None:
+        """Count a known skip again."""
+        self._count += 1
+
+    def handle(self, error: Exception, at: int | None = None) -> None:
+        """Return if the error is to be skipped, and raise it if not."""
+        at = self._count if at is None else at
+        policy = self._policy
+        if not getattr(error, "skippable", True):
+            raise error
+        if at in self.known:
+            return self.repeat()
+        if policy is None or (callable(policy.on_error) and policy.on_error(error) is False):
+            raise error
+        if policy.max_skips is not None and self._count >= policy.max_skips:
+            error.add_note(
+                f"{self._label} has already skipped max_skips={policy.max_skips:,} errors in this pass. "
+                "Mend their cause, or raise max_skips (None removes the limit)."
+            )
+            raise error
+        self._count += 1
+        what = " ".join([f"{type(error).__name__}: {error}".partition("\n")[0], *_places(error)])
+        events.report(lambda: self._reached(at, what))
+
+    def _reached(self, at: int, what: str) -> None:
+        ctx = self._ctx
+        entry = [*ctx.passes, at]
+        if ctx.run.replaying:
+            raise ctx.diverged(f"{self._label} failed where it had not before the checkpoint ({what})")
+        ctx.journal.append(entry)
+        ctx.run.skips += 1
+        log.warning("%s skipped an error. %s", self._label, what)
+
+
+def _places(error: Exception) -> list[str]:
+    return [note for note in getattr(error, "__notes__", ()) if "\n" not in note]

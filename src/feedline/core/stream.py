@@ -1,0 +1,114 @@
+"""An open stage: the `Cursor` that the stage gives, and the `Stream` that the core makes of it."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, compress, islice, repeat
+from typing import TYPE_CHECKING, Any
+
+from feedline.core.marks import Position
+from feedline.core.traces import Origin, Trace
+
+if TYPE_CHECKING:
+    from feedline.core.context import Context
+
+
+@dataclass(slots=True)
+class Cursor:
+    """What `Stage.open` returns. Its functions are called only between items, or after the last, and must be cheap."""
+
+    items: Iterable[Any]
+
+    mark: Callable[[], Any] | None = None
+    """The mark just after the last output. Without it, a restore opens at the start and passes over the outputs.
+
+    A transparent stage that reads ahead gives a position of its input at or before the last output.
+    """
+
+    skip: Callable[[int], int] | None = None
+    """Pass over up to `n` outputs faster than by making them, and return how many there were."""
+
+    trace: Callable[[], Trace] | None = None
+    """The last output's whole trace, for a stage that keeps its input's numbers."""
+
+    origin: Callable[[], Origin | Trace | None] | None = None
+    """What came before the last output, for a stage that numbers its outputs afresh.
+
+    It must come out the same after a restore, so give the trace only of an input that was read for that output.
+    """
+
+    follows: Stream | None = None
+    """The input of a transparent stage that does not read ahead. It then stands in for all the functions above."""
+
+
+def drain(items: Iterator[Any], n: int) -> int:
+    """Pass over up to `n` items, and return how many there were."""
+    last = deque(enumerate(islice(items, n), 1), maxlen=1)
+    return last[0][0] if last else 0
+
+
+class Stream:
+    """An open stage as its consumer sees it. Iterate `items`; the methods describe the last item taken from it."""
+
+    items: Iterator[Any]
+
+    def __init__(self, ctx: Context, cursor: Cursor, start: int) -> None:
+        self.ctx = ctx
+        self._cursor = cursor
+        self._own = iter(cursor.items)
+        # `compress` takes a ticket only after an item has come, so the tickets left count the items at C speed.
+        tickets = repeat(True, sys.maxsize)
+        self._tickets_left = tickets.__length_hint__
+        self._total = start + sys.maxsize
+        if cursor.follows is None:
+            self.items = compress(self._own, tickets)
+        else:
+            self.items = self._own
+            for name in ("count", "position", "skip", "trace"):
+                setattr(self, name, getattr(cursor.follows, name))
+        if cursor.trace is not None:
+            self.trace = cursor.trace  # type: ignore[method-assign]
+
+    def count(self) -> int:
+        """The number of outputs since the start of the pass, those before a restore included."""
+        return self._total - self._tickets_left()
+
+    def position(self) -> Position:
+        count, mark = self.count(), self._cursor.mark
+        if mark is None:
+            return Position(count, count, None)
+        if self.ctx.stage.transparent:
+            earlier: Position = mark()
+            return earlier.at(count)
+        return Position(count, 0, mark())
+
+    def skip(self, n: int) -> int:
+        """Pass over up to `n` outputs, and return how many there were."""
+        if n <= 0:
+            return 0
+        if self._cursor.skip is None:
+            return drain(self.items, n)
+        done = self._cursor.skip(n)
+        self._total += done
+        return done
+
+    def trace(self) -> Trace:
+        origin = self._cursor.origin
+        return self._total - self._tickets_left() - 1, origin() if origin else None
+
+    def close(self) -> None:
+        """Release what this stage and its inputs hold. Closing twice is harmless."""
+        try:
+            close = getattr(self._own, "close", None)
+            if close is not None and not getattr(self._own, "gi_running", False):
+                close()
+        finally:
+            self.ctx.close()
+
+
+def fused(items: Iterable[Any]) -> Iterator[Any]:
+    """An iterator that stays ended once it has ended, which a user's iterator may not."""
+    return chain(items)
