@@ -1,0 +1,150 @@
+"""The global generators of `random`, NumPy and torch, for user code that draws from them.
+
+None of the three is imported here. One that user code imports later is seeded the moment its import ends, so draws do
+not depend on whether a worker had it loaded already.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple
+
+_WORD = 0xFFFF_FFFF
+
+
+class _Generator(NamedTuple):
+    seed: Callable[[Any, int], object]
+    save: Callable[[Any], Any]
+    restore: Callable[[Any, Any], object]
+    comparable: Callable[[Any], object]
+
+
+_GENERATORS = {
+    "random": _Generator(
+        lambda random, key: random.seed(key),
+        lambda random: random.getstate(),
+        lambda random, state: random.setstate(state),
+        lambda state: state,
+    ),
+    "numpy.random": _Generator(
+        # Without the third word NumPy would draw the very numbers that `random` draws.
+        lambda random, key: random.seed([key & _WORD, key >> 32, 1]),
+        lambda random: random.get_state(legacy=False),
+        lambda random, state: random.set_state(state),
+        lambda state: [getattr(value, "tobytes", lambda value=value: value)() for value in state["state"].values()],
+    ),
+    "torch": _Generator(
+        # Its generator reads only the low word. torch.manual_seed() would reseed every GPU as well.
+        lambda torch, key: torch.default_generator.manual_seed((key ^ key >> 32) & _WORD),
+        lambda torch: torch.default_generator.get_state(),
+        lambda torch, state: torch.default_generator.set_state(state),
+        lambda state: state.numpy().tobytes(),
+    ),
+}
+
+
+class _Thread(threading.local):
+    key: int | None = None
+
+
+class _LateImports:
+    """An import hook that seeds a generator which is first imported after `seed_globals`."""
+
+    def __init__(self) -> None:
+        self.unseeded: dict[str, Any] = {}
+        self.seeded: dict[str, Any] = {}
+        self._finding = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in _GENERATORS or self._finding or _thread.key is None:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _SeedingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _SeedingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        others = _save()
+        self._loader.exec_module(module)
+        _restore(others)  # what the import itself drew must not shift the item's draws
+        if _thread.key is not None:
+            name = module.__name__
+            generator = _GENERATORS[name]
+            _late.unseeded[name] = generator.save(module)
+            generator.seed(module, _thread.key)
+            _late.seeded[name] = generator.save(module)
+
+
+_thread = _Thread()
+_late = _LateImports()
+
+
+def _loaded() -> list[tuple[str, _Generator, Any]]:
+    return [
+        (name, generator, module)
+        for name, generator in _GENERATORS.items()
+        if (module := sys.modules.get(name)) is not None and not getattr(module.__spec__, "_initializing", False)
+    ]
+
+
+def _save() -> dict[str, Any]:
+    return {name: generator.save(module) for name, generator, module in _loaded()}
+
+
+def _restore(states: dict[str, Any]) -> None:
+    for name, state in states.items():
+        _GENERATORS[name].restore(sys.modules[name], state)
+
+
+def seed_globals(key: int) -> None:
+    """Seed `random`, NumPy's legacy generator and torch's CPU generator from a 64-bit key."""
+    _thread.key = key
+    loaded = _loaded()
+    for _, generator, module in loaded:
+        generator.seed(module, key)
+    if len(loaded) < len(_GENERATORS) and _late not in sys.meta_path:
+        sys.meta_path.insert(0, _late)
+
+
+@contextlib.contextmanager
+def preserved_globals() -> Iterator[None]:
+    """Put the three generators back as they were. One imported inside the block ends as its import left it."""
+    key, states = _thread.key, _save()
+    try:
+        yield
+    finally:
+        _thread.key = key
+        _restore(_late.unseeded | states)
+
+
+class DrawDetector:
+    """Tells which global generators were drawn from since it was made."""
+
+    def __init__(self) -> None:
+        self._before = _save()
+
+    def drawn(self) -> list[str]:
+        before = _late.seeded | self._before
+        return [
+            name
+            for name, state in _save().items()
+            if name in before and _GENERATORS[name].comparable(state) != _GENERATORS[name].comparable(before[name])
+        ]

@@ -1,0 +1,196 @@
+"""Turning payloads and results into bytes, with large arrays and tensors kept out of the pickle."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+import sys
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from feedline.workers import definitions
+
+#: A smaller array is cheaper to copy than to map.
+LARGE_ARRAY = 32 * 1024
+_ALIGNMENT = 64
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+
+
+class Parcel:
+    """A pickled value. Laid out, it is a table of sizes, the pickle, and each large array at an aligned offset.
+
+    `classes` are those that the receiver must have been sent beforehand.
+    """
+
+    def __init__(self, value: Any, *, reply: bool) -> None:
+        self._pieces: list[Any] = []
+        self._arrays: list[Any] = []
+        self.classes: dict[bytes, type] = {}
+        _ValuePickler(self, self._arrays, None if reply else self.classes).dump(value)
+        sizes = [sum(map(len, self._pieces)), *(array.nbytes for array in self._arrays)]
+        self._pieces.insert(0, struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes))
+        self.nbytes = len(self._pieces[0]) + sizes[0]
+        for size in sizes[1:]:
+            self.nbytes = _aligned(self.nbytes) + size
+
+    def write(self, piece: Any) -> None:
+        """Take the pickler's output. It hands large `bytes` over as they are, which saves a copy."""
+        self._pieces.append(piece if type(piece) is bytes else bytes(pickle.PickleBuffer(piece).raw()))
+
+    def lay_out(self, target: memoryview) -> None:
+        offset = 0
+        for piece in self._pieces:
+            target[offset : offset + len(piece)] = piece
+            offset += len(piece)
+        for array in self._arrays:
+            offset = _aligned(offset)
+            _array(target[offset : offset + array.nbytes], array.dtype, array.shape, _order(array))[...] = array
+            offset += array.nbytes
+
+    def tobytes(self) -> bytes | bytearray:
+        if not self._arrays:
+            return b"".join(self._pieces)
+        data = bytearray(self.nbytes)
+        self.lay_out(memoryview(data))
+        return data
+
+
+def unpack(data: memoryview, *, copy: bool) -> Any:
+    """The value of a laid-out parcel. Its large arrays are views of `data`, or with `copy` own their memory."""
+    (count,) = struct.unpack_from("q", data)
+    length, *sizes = struct.unpack_from(f"{count}q", data, 8)
+    start = 8 * (count + 1)
+    offset, buffers = start + length, []
+    for size in sizes:
+        offset = _aligned(offset)
+        view = data[offset : offset + size]
+        buffers.append(bytearray(view) if copy else view)
+        offset += size
+    return pickle.loads(data[start : start + length], buffers=buffers)
+
+
+def dumps_reply(value: Any) -> bytes:
+    """Pickle a value, whole, for the process that sent this one its job."""
+    file = io.BytesIO()
+    _ValuePickler(file, None, None).dump(value)
+    return file.getvalue()
+
+
+def dumps_definition(value: Any) -> bytes:
+    """Pickle a job's function or a class, with all that a fresh interpreter cannot import."""
+    file = io.BytesIO()
+    pickler = _DefinitionPickler(file)
+    pickler.dump(value)
+    pickler.dump([(definitions.enrol(kind), kind) for kind in pickler.classes])
+    return file.getvalue()
+
+
+def loads_definition(data: bytes | bytearray | memoryview) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    definitions.receive(unpickler.load())
+    return value
+
+
+class _DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, protocol=5)
+        self.classes: list[type] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_class = issubclass(type(obj), type)
+        if is_class or type(obj) is FunctionType:
+            definitions.send_by_value_if_needed(obj.__module__)
+        reduced = super().reducer_override(obj)
+        if is_class and reduced is not NotImplemented and obj.__module__ != "builtins":
+            self.classes.append(obj)
+        return reduced
+
+
+class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: Any, arrays: list[Any] | None, classes: dict[bytes, type] | None) -> None:
+        # Each large array leaves an empty, writable buffer in the pickle, where the receiver puts its view.
+        placeholders: dict[int, pickle.PickleBuffer] = {}
+        super().__init__(file, protocol=5, buffer_callback=lambda buffer: id(buffer) not in placeholders)
+        self._placeholders = placeholders
+        self._arrays = arrays
+        self._classes = classes
+        self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is self._ndarray:
+            return self._reduce_array(obj)
+        if kind is self._tensor:
+            return _reduce_tensor(obj)
+        if kind is FunctionType:
+            if obj in _REBUILDERS:
+                return NotImplemented
+            definitions.send_by_value_if_needed(obj.__module__)
+            return super().reducer_override(obj)
+        return self._reduce_class(obj) if issubclass(kind, type) else NotImplemented
+
+    def _reduce_array(self, array: Any) -> Any:
+        if self._arrays is None or array.nbytes < LARGE_ARRAY or array.dtype.hasobject:
+            return NotImplemented
+        placeholder = pickle.PickleBuffer(bytearray())
+        self._placeholders[id(placeholder)] = placeholder
+        self._arrays.append(array)
+        return _array, (placeholder, array.dtype, array.shape, _order(array))
+
+    def _reduce_class(self, kind: type) -> Any:
+        if (token := definitions.token_of(kind)) is None:
+            definitions.send_by_value_if_needed(kind.__module__)
+            reduced = super().reducer_override(kind)
+            if reduced is NotImplemented or self._classes is None or kind.__module__ == "builtins":
+                return reduced
+            token = definitions.enrol(kind)
+        if self._classes is not None:
+            self._classes[token] = kind
+        return definitions.resolve, (token,)
+
+
+def _order(array: Any) -> str:
+    return "F" if array.flags.fnc else "C"
+
+
+def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
+    import numpy as np
+
+    return np.ndarray(shape, dtype, buffer, order=order)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """Send a plain CPU tensor as an array of its bytes. Torch's own pickle is slow, and holds a view's whole base."""
+    torch = sys.modules["torch"]
+    plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    if not plain or vars(tensor) or not tensor.numel():
+        return NotImplemented
+    dense, axes = tensor.detach().resolve_conj().resolve_neg(), None
+    if not dense.is_contiguous():
+        by_stride = sorted(range(dense.dim()), key=dense.stride, reverse=True)
+        if dense.permute(by_stride).is_contiguous():  # such as channels_last, which is worth keeping
+            dense, axes = dense.permute(by_stride), [by_stride.index(axis) for axis in range(dense.dim())]
+        else:
+            dense = dense.contiguous()
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return _tensor, (data, tensor.dtype, tuple(dense.shape), axes, tensor.requires_grad)
+
+
+def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], axes: list[int] | None, requires_grad: bool) -> Any:
+    import torch
+
+    tensor = torch.from_numpy(data).view(dtype).view(shape)
+    if axes is not None:
+        tensor = tensor.permute(axes)
+    return tensor.detach().requires_grad_(requires_grad)
+
+
+_REBUILDERS = frozenset({_array, _tensor, definitions.resolve})

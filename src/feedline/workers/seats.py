@@ -1,0 +1,158 @@
+"""One worker process as the caller sees it, and the tasks that it has been sent."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from feedline.workers import definitions, memory
+from feedline.workers.channel import Channel, Kind, Message, Page, grant_permit, take_permit
+from feedline.workers.launch import Process
+from feedline.workers.pickling import Parcel
+from feedline.workers.pool import UNSET, Job, Lost
+from feedline.workers.stalls import StallClock
+from feedline.workers.tickets import Promise
+
+_SOCKET_BUFFER = 1 << 20
+
+
+class Shipment(NamedTuple):
+    """A job as workers get it. A forked worker inherits the function, and `data` is empty."""
+
+    number: int
+    job: Job
+    data: bytes
+    is_initializer: bool = False
+
+
+class Task(Promise):
+    """A ticket whose payload is a parcel. Its result is unpickled by the thread that asks for it."""
+
+    __slots__ = ("classes", "deaths", "number", "on_cancel", "order", "value", "warning")
+
+    def __init__(self, shipment: Shipment, order: int, on_cancel: Callable[[], None] | None) -> None:
+        super().__init__(shipment.job, None, os.getpid())
+        self.number = shipment.number
+        self.order = order
+        self.on_cancel = on_cancel
+        self.classes: dict[bytes, bytes] = {}
+        self.deaths: Counter[tuple[int, ...]] = Counter()
+        self.warning: list[str] = []
+        self.value: list[Any] = []
+
+    def result(self) -> Any:
+        message: Message = super().result()
+        while self.warning:
+            warnings.warn(self.warning.pop(), RuntimeWarning, stacklevel=2)
+        if not self.value:
+            try:
+                self.value.append(message.value())
+            except Exception as error:
+                raise Lost.in_transit("gave a result that cannot be unpickled", error) from error
+        if message.kind == Kind.ERROR:
+            raise self.value[0].restore()
+        return self.value[0]
+
+    def cancel(self) -> None:
+        pending = not self.done()
+        super().cancel()
+        self.value = []
+        if pending and self.on_cancel is not None:
+            self.on_cancel()
+
+
+class Seat:
+    """A worker process with its channel. Only the supervisor's thread touches it."""
+
+    def __init__(self, worker_id: int, size: int, inherited: list[Shipment] | None, timeout: float | None) -> None:
+        self.worker_id = worker_id
+        #: The tasks that it has been sent, by serial number.
+        self.tasks: dict[int, Task] = {}
+        #: What it has been told to load and has not confirmed. `None` stands for starting up.
+        self.loading: deque[Shipment | None] = deque([None])
+        #: Whether it joined workers that were running already. Then it gets no task to sit on while it starts.
+        self.late = False
+        self.leaving = False
+        self.forked = inherited is not None
+        self._classes = definitions.enrol_all() if self.forked else set()
+        self._inherited = {shipment.number: shipment.job.fn for shipment in inherited or ()}
+        self._jobs: set[int] = set()
+        self._serial = 0
+        self._clock = None if timeout is None else StallClock(timeout)
+        self._launch()
+        self.channel.send(Kind.SETUP, 0, Parcel((sys.argv, worker_id, size), reply=False))
+
+    def _launch(self) -> None:
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+            ours, theirs = socket.socketpair()
+            always.enter_context(theirs)
+            on_failure.enter_context(ours)
+            self._permits = os.pipe()
+            for fd in self._permits:
+                on_failure.callback(os.close, fd)
+                os.set_blocking(fd, False)
+            page = memory.create(Page.SIZE)
+            always.callback(os.close, page)
+            self.page = Page(page)
+            self.page.beacon[0], self.page.beacon[1], self.page.beacon[2] = UNSET
+            for end in (ours, theirs):
+                with contextlib.suppress(OSError):
+                    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+            ours.setblocking(False)
+            self.channel = Channel(ours, self.page.payload_slots, self.page.result_slots)
+            self.process = Process((theirs.fileno(), self._permits[0], page), self._inherited if self.forked else None)
+            on_failure.pop_all()
+
+    def load(self, shipment: Shipment) -> None:
+        """Send a job, unless the worker has it. A forked worker that lacks it has to make way for a new one."""
+        if shipment.number in self._jobs:
+            return
+        if self.forked and shipment.number not in self._inherited:
+            self.leaving = True
+            return
+        self._jobs.add(shipment.number)
+        self.loading.append(shipment)
+        self.channel.send(Kind.JOB, shipment.number, shipment.data, shipment.is_initializer)
+
+    def give(self, task: Task, parcel: Parcel) -> bool:
+        """Send a task, unless this is a forked worker that is older than a class in it."""
+        for token in task.classes.keys() - self._classes:
+            if self.forked:
+                self.leaving = True
+                return False
+            self._classes.add(token)
+            self.channel.send(Kind.CLASS, 0, task.classes[token])
+        self._serial += 1
+        self.tasks[self._serial] = task
+        grant_permit(self._permits[1], self._serial)
+        self.channel.send(Kind.TASK, self._serial, parcel, task.number)
+        return True
+
+    def take_back(self) -> Task | None:
+        """Withdraw the oldest task that the worker has not started."""
+        return self.tasks.pop(take_permit(self._permits[0]), None)
+
+    def stalled(self) -> tuple[Task, Lost] | None:
+        serial = self.page.status[Page.TASK]
+        if self._clock is None or not self.page.status[Page.TIMED] or serial not in self.tasks:
+            return None
+        lost = self._clock.look(serial, self.page.beacon)
+        return None if lost is None else (self.tasks[serial], lost)
+
+    def hang_up(self) -> None:
+        """Let an idle worker leave in good order, and kill any other."""
+        if self.tasks or self.loading:
+            self.process.kill()
+        with contextlib.suppress(OSError):
+            self.channel.socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.channel.close()
+        for fd in self._permits:
+            os.close(fd)
