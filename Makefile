@@ -1,0 +1,65 @@
+# Each target sets up the environment that it needs. ARGS goes to the program: make bench ARGS="engine --quick"
+PYTHON ?= python3
+
+.PHONY: demo test test-slow lint bench soak clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/digits.py $(ARGS)
+
+test: .venv-dev/ready
+	.venv-dev/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv-dev/ready
+	.venv-dev/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow $(ARGS)
+
+lint: .venv-dev/ready
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/python scripts/check_imports.py
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m bench $(ARGS)
+
+soak: .venv-soak/ready
+	.venv-soak/bin/python -m tests.soak $(ARGS)
+
+clean:
+	rm -rf .venv-demo .venv-dev .venv-bench .venv-soak .bench_cache dist
+
+INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+
+define new-environment
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "feedline needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+endef
+
+# Two releases of TorchData cannot share an environment, so each gets a folder inside it.
+define torchdata-folder
+	$(INSTALL) --upgrade --no-deps --target $(@D)/torchdata-$(1) torchdata==$(1).0 portalocker
+endef
+
+.venv-demo/ready: pyproject.toml
+	$(new-environment)
+	$(INSTALL) -e .
+	@touch $@
+
+.venv-soak/ready: pyproject.toml
+	$(new-environment)
+	$(INSTALL) -e . psutil
+	@touch $@
+
+.venv-dev/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/core-tests.txt
+	$(new-environment)
+	$(INSTALL) -r requirements/torch.txt
+	$(INSTALL) -r requirements/dev.txt
+	$(call torchdata-folder,0.9)
+	$(call torchdata-folder,0.11)
+	@touch $@
+
+.venv-bench/ready: pyproject.toml requirements/torch.txt requirements/bench.txt
+	$(new-environment)
+	$(INSTALL) -r requirements/torch.txt
+	$(INSTALL) -r requirements/bench.txt
+	$(call torchdata-folder,0.9)
+	@touch $@

@@ -1,0 +1,1 @@
+"""feedline's benchmarks. Run them with `make bench`; `bench.harness` tells how to write one."""
