@@ -1,0 +1,52 @@
+"""Listing and reading URLs. The modules that do the work are imported on first use."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
+
+from feedline.io.remote.errors import NetworkError
+from feedline.io.remote.urls import identity, is_url, redact
+
+__all__ = ["NetworkError", "identity", "is_url", "list_remote", "list_remote_many", "open_remote", "redact"]
+
+
+def list_remote(pattern: str, storage_options: Mapping[str, Any] | None = None) -> list[tuple[str, int | None]]:
+    """Return the sorted URLs and sizes of the files that one URL, folder or glob names."""
+    return list_remote_many([pattern], storage_options)[0]
+
+
+def list_remote_many(
+    patterns: Sequence[str], storage_options: Mapping[str, Any] | None = None
+) -> list[list[tuple[str, int | None]]]:
+    """Return `list_remote` of each pattern, with several requests under way at a time."""
+    from feedline.io.remote.listing import list_patterns
+
+    return list_patterns(patterns, storage_options)
+
+
+def open_remote(
+    url: str,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: int | None = None,
+    *,
+    offset: int = 0,
+    size: int | None = None,
+) -> BinaryIO:
+    """Start fetching `url` from `offset` in the background, and return it as a seekable file.
+
+    This never waits, so a caller can open files before it needs them; a failure is raised by the read that meets it.
+    `size` is the size that the object had when it was listed. Another size means that it has changed.
+    """
+    import io
+
+    from feedline.io.cache.store import Store
+    from feedline.io.remote.cached import CachedTransfer
+    from feedline.io.remote.reader import RemoteFile
+    from feedline.io.remote.transfer import Transfer
+
+    if cache_dir is None:
+        transfer = Transfer(url, storage_options, size)
+    else:
+        transfer = CachedTransfer(url, storage_options, size, Store(os.fspath(cache_dir), cache_bytes))
+    return io.BufferedReader(RemoteFile(transfer, offset), 1 << 16)

@@ -1,0 +1,26 @@
+"""How a request fails."""
+
+from feedline.core.errors import FeedlineError
+
+
+class NetworkError(FeedlineError):
+    """A URL could not be listed or read. `on_error="skip"` never skips this, since the data itself is not at fault.
+
+    `status` is the server's HTTP status, if it gave one.
+    """
+
+    skippable = False
+    status: int | None = None
+
+
+class Fault(Exception):
+    """One failed request. It stays inside this package, because its text and its causes may hold credentials."""
+
+    def __init__(
+        self, reason: str, *, lasting: bool = False, status: int | None = None, retry_after: str | None = None
+    ) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.retry_after = retry_after
+        passing = status is None or status in (408, 425, 429) or (status >= 500 and status != 501)
+        self.lasting = lasting or not passing

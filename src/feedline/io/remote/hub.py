@@ -1,0 +1,30 @@
+"""The Hugging Face Hub: listed through its file system, and read as the HTTP URLs that it resolves to."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from feedline.io.remote.endpoint import Cancellation, Info, Reply
+from feedline.io.remote.filesystems import FileSystem
+from feedline.io.remote.web import Web
+
+
+class Hub(FileSystem):
+    _web: Web | None = None
+
+    def stat(self, cancellation: Cancellation) -> Info:
+        info = self._call(lambda system, path: system.info(path), cancellation)
+        # The Hub's API and its downloads give one file different tags, and only like can be compared with like.
+        return Info(is_folder=True) if info["type"] == "directory" else self._file(cancellation).stat(cancellation)
+
+    def get(self, offset: int, cancellation: Cancellation) -> AbstractContextManager[Reply]:
+        return self._file(cancellation).get(offset, cancellation)
+
+    def _file(self, cancellation: Cancellation) -> Web:
+        if self._web is None:
+            self._web = self._call(self._locate, cancellation)
+        return self._web
+
+    def _locate(self, system: Any, path: str) -> Web:
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
+
+        return Web(system.url(path), {"headers": build_hf_headers(token=system.token)}, self._timeout)

@@ -1,0 +1,106 @@
+"""Turning URLs, folders and globs into files.
+
+The walk is ours because fsspec's `glob` and `find` leave out, in silence, a folder whose listing fails.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from feedline.io.remote.client import Client
+from feedline.io.remote.endpoint import Cancellation
+from feedline.io.remote.errors import NetworkError
+from feedline.io.remote.urls import is_web, redact, split_login, split_query
+
+_AT_ONCE = 16
+_WILDCARD = re.compile(r"[*?]|\[.+\]")
+_DEEPEST = 64
+
+File = tuple[str, int | None]
+
+
+class _Step(NamedTuple):
+    """One request: list the folder `url` for what matches `parts`, or with no `parts`, see what `url` is."""
+
+    pattern: int
+    url: str
+    parts: tuple[str, ...] = ()
+    depth: int = 0
+
+
+def list_patterns(patterns: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[list[File]]:
+    found: list[dict[str, int | None]] = [{} for _ in patterns]
+    steps = [_Step(number, *_split(pattern)) for number, pattern in enumerate(patterns)]
+    cancellation = Cancellation()
+    with ThreadPoolExecutor(_AT_ONCE, "feedline-listing") as pool:
+        try:
+            while steps:
+                outcomes = pool.map(lambda step: _take(step, Client(step.url, storage_options), cancellation), steps)
+                following: list[_Step] = []
+                for step, (files, more) in zip(steps, outcomes, strict=True):
+                    found[step.pattern].update(files)
+                    following += more
+                steps = list(dict.fromkeys(following))
+        finally:
+            cancellation.cancel()
+            pool.shutdown(cancel_futures=True)
+    return [sorted(files.items()) for files in found]
+
+
+def _split(pattern: str) -> tuple[str, tuple[str, ...]]:
+    """Part a pattern into the URL before its first wildcard, and the names from there on."""
+    first, link, rest = pattern.partition("::") if _is_chain(pattern) else (pattern, "", "")
+    bare, login = split_login(first)
+    base, query = split_query(bare)
+    scheme, _, path = base.partition("://")
+    names = path.split("/")
+    web = is_web(pattern)
+    fixed = next((n for n, name in enumerate(names) if (n or not web) and _WILDCARD.search(name)), None)
+    if fixed is None:
+        return pattern, (("**",) if web and base.endswith("/") and not query else ())
+    root = "".join(f"{name}/" for name in names[:fixed])
+    url = f"{scheme}://{login}{'@' if login else ''}{root}{'?' if query else ''}{query}{link}{rest}"
+    return url, tuple(unquote(name) if web else name for name in names[fixed:] if name)
+
+
+def _is_chain(url: str) -> bool:
+    return not is_web(url) and url.count("://") > 1
+
+
+def _take(step: _Step, client: Client, cancellation: Cancellation) -> tuple[list[File], list[_Step]]:
+    if not step.parts:
+        info = client.call("find", client.endpoint.stat, cancellation)
+        return ([], [step._replace(parts=("**",))]) if info.is_folder else ([(step.url, info.size)], [])
+    if step.depth > _DEEPEST:
+        raise NetworkError(f"{redact(step.url)} is {_DEEPEST} folders deep.\nLook for a link that forms a loop.")
+    try:
+        children = client.call("list", client.endpoint.children, cancellation)
+    except NetworkError as error:
+        if error.status == 404 and step.depth == 0:
+            return [], []
+        raise
+    files: list[File] = []
+    steps = []
+    for name, url, info in children:
+        for rest in _remainders(name, step.parts, info.is_folder):
+            if info.is_folder:
+                steps.append(_Step(step.pattern, url, rest, step.depth + 1))
+            elif info.size is None:
+                steps.append(_Step(step.pattern, url, (), step.depth + 1))
+            else:
+                files.append((url, info.size))
+    return files, steps
+
+
+def _remainders(name: str, parts: tuple[str, ...], is_folder: bool) -> list[tuple[str, ...]]:
+    """Return each way in which `name` matches the start of `parts`, as what is then left to match."""
+    part, rest = parts[0], parts[1:]
+    hidden = name.startswith(".") and not part.startswith(".")
+    if part == "**":
+        ways = _remainders(name, rest, is_folder) if rest else []
+        return [*ways, parts] if not hidden and (is_folder or not rest) else ways
+    matches = not hidden and (name == part or fnmatchcase(name, part))
+    return [rest] if matches and is_folder == bool(rest) else []

@@ -1,0 +1,151 @@
+"""A seekable file over a transfer, with a thread that keeps ahead of the reader."""
+
+import io
+import threading
+from collections import deque
+from contextlib import closing
+from typing import Any
+
+from feedline.io.remote.endpoint import Cancellation, Cancelled
+from feedline.io.remote.transfer import Transfer
+
+READ_AHEAD = 8 << 20
+# After a seek the reader may want only a footer, so the window starts small and grows with what is read.
+_AFTER_SEEK = 1 << 18
+# Reading through a gap this short is quicker than a new request.
+_SHORT_GAP = 1 << 20
+
+
+class _Fetcher:
+    """A thread that fetches from one offset on, until it is `window` bytes ahead."""
+
+    def __init__(self, transfer: Transfer, offset: int, window: int) -> None:
+        self.fetched = offset
+        self._window = window
+        self._held = 0
+        self._chunks: deque[bytes] = deque()
+        self._answered = self._ended = self._stopped = False
+        self._error: BaseException | None = None
+        self._changed = threading.Condition()
+        self._cancellation = Cancellation()
+        self._thread = threading.Thread(target=self._run, args=(transfer,), name="feedline-read-ahead", daemon=True)
+        self._thread.start()
+
+    def _run(self, transfer: Transfer) -> None:
+        try:
+            with closing(transfer.chunks(self.fetched, self._cancellation)) as chunks:
+                for chunk in chunks:
+                    with self._changed:
+                        self._answered = True
+                        if chunk:
+                            self._chunks.append(chunk)
+                            self._held += len(chunk)
+                            self.fetched += len(chunk)
+                        self._changed.notify_all()
+                        self._changed.wait_for(lambda: self._held < self._window or self._stopped)
+                    self._cancellation.check()
+        except BaseException as error:
+            self._error = ValueError("The file was closed.") if isinstance(error, Cancelled) else error
+        finally:
+            with self._changed:
+                self._ended = True
+                self._changed.notify_all()
+
+    def await_answer(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._answered or self._ended)
+        if not self._answered and self._error is not None:
+            raise self._error
+
+    def take(self) -> bytes:
+        """Return the next chunk, or nothing at the end. A failure is raised once the reader gets to it."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._chunks or self._ended)
+            if self._chunks:
+                chunk = self._chunks.popleft()
+                self._held -= len(chunk)
+                self._window = min(self._window + len(chunk), READ_AHEAD)
+                self._changed.notify_all()
+                return chunk
+        if self._error is not None:
+            raise self._error
+        return b""
+
+    def stop(self) -> bool:
+        """Return whether the thread has ended. One that is still connecting ends by itself, at its timeout."""
+        if not self._thread.is_alive():  # Also in a forked child, where the locks may be held for ever.
+            return True
+        if self._thread is threading.current_thread():  # The garbage collector closes files on any thread.
+            threading.Thread(target=self.stop, daemon=True).start()
+            return False
+        self._cancellation.cancel()
+        with self._changed:
+            self._stopped = True
+            self._changed.notify_all()
+        self._thread.join(2)
+        return not self._thread.is_alive()
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, transfer: Transfer, offset: int) -> None:
+        self.name = transfer.name
+        self._transfer = transfer
+        self._position = offset
+        self._chunk = memoryview(b"")
+        self._chunk_start = offset
+        self._fetcher = _Fetcher(transfer, offset, READ_AHEAD)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence != io.SEEK_SET:
+            offset += self._position if whence == io.SEEK_CUR else self._size()
+        if offset < 0:
+            raise OSError(f"Cannot seek to byte {offset} of {self.name}.")
+        self._position = offset
+        return offset
+
+    def _size(self) -> int:
+        if self._transfer.info.size is None:
+            self._fetcher.await_answer()
+        while self._transfer.info.size is None:  # The server does not say, so the only way is to read to the end.
+            self._advance()
+        return self._transfer.info.size
+
+    def readinto(self, buffer: Any) -> int:
+        while not 0 <= (start := self._position - self._chunk_start) < len(self._chunk):
+            if start < 0 or self._position > self._fetcher.fetched + _SHORT_GAP:
+                if (size := self._transfer.info.size) is not None and self._position >= size:
+                    return 0
+                self._fetcher.stop()
+                self._chunk, self._chunk_start = memoryview(b""), self._position
+                self._fetcher = _Fetcher(self._transfer, self._position, _AFTER_SEEK)
+            if not self._advance():
+                return 0
+        target = memoryview(buffer).cast("B")
+        part = self._chunk[start : start + len(target)]
+        target[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(1 << 20), b""))  # type: ignore[arg-type, unused-ignore]
+
+    def _advance(self) -> bool:
+        if chunk := self._fetcher.take():
+            self._chunk_start += len(self._chunk)
+            self._chunk = memoryview(chunk)
+        return bool(chunk)
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            if self._fetcher.stop():
+                self._transfer.close()

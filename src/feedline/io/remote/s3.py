@@ -1,0 +1,70 @@
+"""S3 through s3fs, with one streamed request for a whole object in place of one for each block."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import unquote
+
+from feedline.io.remote.endpoint import CHUNK, Cancellation, Info, Reply
+from feedline.io.remote.errors import Fault
+from feedline.io.remote.filesystems import FileSystem, as_fault
+from feedline.io.remote.urls import split_login
+
+
+class S3(FileSystem):
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        self._bare, login = split_login(url)
+        # Retries are ours, so that they are counted and bounded in one place.
+        config = {"connect_timeout": timeout, "read_timeout": timeout, "retries": {"total_max_attempts": 1}}
+        config = {"max_pool_connections": 256, **config, **options.get("config_kwargs", {})}
+        options = {"use_listings_cache": False, **options, "config_kwargs": config}
+        if login:
+            options["key"], _, options["secret"] = map(unquote, login.partition(":"))
+        super().__init__(url, options, timeout)
+
+    def _resolve(self) -> tuple[Any, str]:
+        if self._resolved is None:
+            from fsspec.core import url_to_fs
+
+            self._resolved = url_to_fs(self._bare, **self._options)
+            self._resolved[0].retries = 1
+        return self._resolved
+
+    @contextmanager
+    def get(self, offset: int, cancellation: Cancellation) -> Iterator[Reply]:
+        def request(system: Any, path: str) -> Any:
+            bucket, key, version = system.split_path(path)
+            arguments = {"Bucket": bucket, "Key": key, "Range": f"bytes={offset}-", **system.req_kw}
+            if version:
+                arguments["VersionId"] = version
+            return system.call_s3("get_object", system.s3_additional_kwargs, **arguments)
+
+        try:
+            response = self._call(request, cancellation)
+        except Fault as fault:
+            if fault.status != 416:
+                raise
+            response = None
+        if response is None:  # The offset is at or past the end.
+            yield Reply(self.stat(cancellation), offset, iter(()))
+            return
+        body, loop = response["Body"], self._resolve()[0].loop
+        span = response.get("ContentRange")
+        size = int(span.rpartition("/")[2]) if span else response["ContentLength"]
+        try:
+            with cancellation.through(lambda: loop.call_soon_threadsafe(body.close)):
+                yield Reply(Info(size, response.get("ETag")), offset if span else 0, self._chunks(loop, body))
+        finally:
+            loop.call_soon_threadsafe(body.close)
+
+    def _chunks(self, loop: Any, body: Any) -> Iterator[bytes]:
+        from fsspec.asyn import sync
+
+        while True:
+            try:
+                chunk = sync(loop, body.read, CHUNK, timeout=self._timeout)
+            except Exception as error:
+                raise as_fault(error) from None
+            if not chunk:
+                return
+            yield chunk

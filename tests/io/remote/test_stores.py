@@ -1,0 +1,116 @@
+"""S3, the Hub, and any other file system."""
+
+import json
+import threading
+import traceback
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from feedline.io.remote import NetworkError, list_remote, open_remote
+
+
+def read(url, options=None, **more):
+    with open_remote(url, options, **more) as file:
+        return file.read()
+
+
+def test_s3_serves_ranges_and_empty_objects(bucket, data):
+    url = bucket.put("ranges/a", data)
+    assert read(url, bucket.options) == data
+    assert read(url, bucket.options, offset=299_990) == data[-10:]
+    assert read(url, bucket.options, offset=300_000) == b""
+    assert read(bucket.put("ranges/empty", b""), bucket.options) == b""
+
+
+def test_s3_lists_past_a_thousand_keys_and_sees_new_ones(bucket):
+    urls = [bucket.put(f"paged/{n:04}", b"") for n in range(1003)]
+    assert list_remote("s3://data/paged/*", bucket.options) == [(url, 0) for url in urls]
+    for name in "ab":
+        url = bucket.put(f"fresh/{name}", b"1")
+        assert list_remote("s3://data/fresh", bucket.options)[-1] == (url, 1)
+
+
+def test_an_s3_object_that_was_replaced_is_an_error(bucket, data):
+    with open_remote(bucket.put("replaced", data), bucket.options, offset=200_000) as file:
+        assert file.read(5) == data[200_000:200_005]
+        bucket.put("replaced", data[::-1])
+        file.seek(0)
+        with pytest.raises(NetworkError, match="s3://data/replaced changed while it was being read: its ETag"):
+            file.read()
+
+
+def test_s3_goes_on_from_the_byte_reached_and_hides_its_secret(server, data):
+    url, options = "s3://dummy-key:dummy/secret@data/a", {"endpoint_url": server.url, "timeout": 1}
+    server.put("/data/a", data, 503, ("stall", 1000), ("drop", 100_000))
+    assert read(url, options) == data
+    offsets = [int(header[6:-1]) for header in server.gets("/data/a")]
+    assert offsets[:2] == [0, 0] and 0 < offsets[-1] <= 101_000
+
+    refusal = b"<Error><Code>AccessDenied</Code><Message>Not for dummy-key</Message></Error>"
+    server.put("/data/a", data, (403, {}, refusal))
+    with pytest.raises(NetworkError, match="s3://data/a at byte 0: the server answered 403") as caught:
+        read(url, options)
+    assert "dummy" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_the_hub_is_listed_through_its_api_and_read_over_http(server, data):
+    entry = {"type": "file", "path": "a.bin", "size": len(data), "oid": "0" * 40}
+    server.put("/api/datasets/org/set", b'{"id": "org/set"}')
+    for call in ("tree", "paths-info"):
+        server.put(f"/api/datasets/org/set/{call}/main", json.dumps([entry]).encode())
+    server.put("/datasets/org/set/resolve/main/a.bin", data, ("drop", 1000))
+    options = {"endpoint": server.url, "token": "hf_dummy", "retries": 1}
+    url = "hf://datasets/org/set/a.bin"
+    assert list_remote("hf://datasets/org/set/*.bin", options) == list_remote(url, options) == [(url, len(data))]
+    assert read(url, options) == data
+    assert server.requests[-1].headers["Range"] == "bytes=1000-"
+    assert server.requests[-1].headers["Authorization"] == "Bearer hf_dummy"
+
+
+@pytest.fixture
+def flaky(data):
+    """A file system whose reads first call the next of the functions in this list."""
+    faults = []
+
+    class Flaky(MemoryFileSystem):
+        protocol = "flaky"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("flaky://"))
+
+        def cat_file(self, *arguments, **options):
+            if faults:
+                faults.pop(0)()
+            return super().cat_file(*arguments, **options)
+
+    fsspec.register_implementation("flaky", Flaky, clobber=True)
+    Flaky().pipe("/box/a", data)
+    yield faults
+    Flaky().rm("/box/a")
+
+
+def throw(error):
+    raise error
+
+
+def test_any_file_system_is_retried_and_timed_out(flaky, data):
+    release = threading.Event()
+    flaky += [int, lambda: throw(ConnectionResetError()), release.wait]
+    try:
+        assert list_remote("flaky://box/*") == [("flaky://box/a", len(data))]
+        assert read("flaky://box/a", {"timeout": 0.3}) == data
+        assert not flaky
+    finally:
+        release.set()
+
+
+def test_any_file_system_reports_a_refusal_and_a_change(flaky, data):
+    flaky += [lambda: throw(PermissionError("no entry for t0ken"))]
+    with pytest.raises(NetworkError, match=r"no entry for \*\*\*"):
+        read("flaky://box/a", {"token": "t0ken"})
+    flaky += [int, lambda: MemoryFileSystem().pipe("/box/a", data[::-1])]
+    with pytest.raises(NetworkError, match="changed while it was being read"):
+        read("flaky://box/a")
