@@ -48,7 +48,8 @@ def enrol_all() -> set[bytes]:
     seen: dict[int, type] = {}
     pending: list[type] = [object]
     while pending:
-        for kind in type.__subclasses__(pending.pop()):
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for kind in subclasses:
             if id(kind) not in seen:
                 seen[id(kind)] = kind
                 pending.append(kind)

@@ -112,10 +112,19 @@ class ProcessPool:
             self._supervisor.wake()
 
     def close(self) -> None:
-        self._closed = True
-        with self._lock:
-            supervisor = self._supervisor
-        if supervisor is not None:
+        self.close_all([self])
+
+    @staticmethod
+    def close_all(pools: Sequence[ProcessPool]) -> None:
+        """Close several pools in the time that one takes."""
+        supervisors = []
+        for pool in pools:
+            pool._closed = True
+            with pool._lock:
+                if pool._supervisor is not None:
+                    supervisors.append(pool._supervisor)
+                    pool._supervisor.dismiss()
+        for supervisor in supervisors:
             supervisor.stop()
 
 

@@ -76,12 +76,14 @@ class Supervisor:
         while not launched.wait(0.1) and self._thread.is_alive():
             pass
 
+    def dismiss(self) -> None:
+        self.stopping = True
+        self.wake()
+
     def stop(self) -> None:
-        if self.pid == os.getpid():
-            self.stopping = True
-            self.wake()
-            if self._thread is not threading.current_thread():
-                self._thread.join(3 * _GRACE)
+        self.dismiss()
+        if self.pid == os.getpid() and self._thread is not threading.current_thread():
+            self._thread.join(3 * _GRACE)
 
     def _main(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, TRAINER_SIGNALS)  # workers inherit the mask
@@ -129,10 +131,7 @@ class Supervisor:
     def _dispatch(self) -> None:
         for _ in range(len(self.arrivals)):
             self._enqueue(self.arrivals.popleft())
-        for seat in self._seats.values():
-            if any(task.cancelled for task in seat.tasks.values()):
-                while (task := seat.take_back()) is not None:
-                    self._enqueue(task)
+        self._recall_cancelled()
         while self._queue or self._rebalance():
             task = self._queue[0][1]
             parcel = task.payload
@@ -147,6 +146,13 @@ class Supervisor:
                     self.wake()
                     continue
             heapq.heappop(self._queue)
+
+    def _recall_cancelled(self) -> None:
+        """Keep cancelled tasks from starting. Permits come back oldest first, so others may come with them."""
+        for seat in self._seats.values():
+            if any(task.cancelled for task in seat.tasks.values()):
+                while (task := seat.take_back()) is not None:
+                    self._enqueue(task)
 
     def _open_seats(self) -> list[Seat]:
         return [
@@ -240,8 +246,8 @@ class Supervisor:
             self._count_false_start(seat, cause)
         elif (task := running or next(iter(seat.tasks.values()), None)) is not None:
             place = tuple(seat.page.beacon)
-            task.deaths[place] += 1
-            if task.deaths[place] >= MAX_DEATHS:
+            task.deaths[place[:2]] += 1
+            if task.deaths[place[:2]] >= MAX_DEATHS:
                 task.fail(Lost.at(place, f"killed its worker {MAX_DEATHS} times (last: {cause})"))
         for task in seat.tasks.values():
             self._enqueue(task)
