@@ -171,8 +171,10 @@ def _reduce_tensor(tensor: Any) -> Any:
     """Send a plain CPU tensor as an array of its bytes. Torch's own pickle is slow, and holds a view's whole base."""
     torch = sys.modules["torch"]
     plain = tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    if not plain or vars(tensor) or not tensor.numel():
+    if not plain or vars(tensor):
         return NotImplemented
+    if not tensor.numel():
+        return _tensor, (None, tensor.dtype, tuple(tensor.shape), None, tensor.requires_grad)
     dense, axes = tensor.detach().resolve_conj().resolve_neg(), None
     if not dense.is_contiguous():
         by_stride = sorted(range(dense.dim()), key=dense.stride, reverse=True)
@@ -187,7 +189,7 @@ def _reduce_tensor(tensor: Any) -> Any:
 def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], axes: list[int] | None, requires_grad: bool) -> Any:
     import torch
 
-    tensor = torch.from_numpy(data).view(dtype).view(shape)
+    tensor = torch.empty(shape, dtype=dtype) if data is None else torch.from_numpy(data).view(dtype).view(shape)
     if axes is not None:
         tensor = tensor.permute(axes)
     return tensor.detach().requires_grad_(requires_grad)
