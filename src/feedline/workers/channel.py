@@ -49,13 +49,13 @@ class Page:
     """What a worker shows of itself. The caller can read it while the worker is stuck, or after it has died."""
 
     SIZE = mmap.PAGESIZE
-    #: The indices of `status`: the serial number of the task in hand, and whether the job's function is running.
-    TASK, TIMED = 0, 1
 
     def __init__(self, fd: int) -> None:
         page = memoryview(memory.attach(fd, self.SIZE))
         self.beacon = page[:24].cast("q")
-        self.status = page[24:40].cast("q")
+        #: The serial number of the task in hand, and whether the job's function is running.
+        self.task = page[24:32].cast("q")
+        self.timed = page[32:40].cast("q")
         self.payload_slots = page[64 : 64 + memory.SLOTS]
         self.result_slots = page[64 + memory.SLOTS : 64 + 2 * memory.SLOTS]
 

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.workers import child, confinement
+from feedline.workers.serving import flush_output
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[5:]; from feedline.workers.child import main; main(*map(int, sys.argv[1:5]))"
@@ -95,7 +96,7 @@ def _spawn(fds: tuple[int, int, int]) -> subprocess.Popen[bytes]:
 
 def _fork(fds: tuple[int, int, int], inherited: dict[int, Any] | None) -> int:
     parent = os.getpid()
-    child.flush_output()  # or both processes would write what is buffered
+    flush_output()  # or both processes would write what is buffered
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about threads, of which the pool's own is one
         pid = os.fork()

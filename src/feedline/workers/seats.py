@@ -6,65 +6,17 @@ import contextlib
 import os
 import socket
 import sys
-import warnings
-from collections import Counter, deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import deque
 
 from feedline.workers import definitions, memory
-from feedline.workers.channel import Channel, Kind, Message, Page, grant_permit, take_permit
+from feedline.workers.channel import Channel, Kind, Page, grant_permit, take_permit
+from feedline.workers.dispatch import Shipment, Task
 from feedline.workers.launch import Process
 from feedline.workers.pickling import Parcel
-from feedline.workers.pool import UNSET, Job, Lost
+from feedline.workers.pool import UNSET, Lost
 from feedline.workers.stalls import StallClock
-from feedline.workers.tickets import Promise
 
 _SOCKET_BUFFER = 1 << 20
-
-
-class Shipment(NamedTuple):
-    """A job as workers get it. A forked worker inherits the function, and `data` is empty."""
-
-    number: int
-    job: Job
-    data: bytes
-    is_initializer: bool = False
-
-
-class Task(Promise):
-    """A ticket whose payload is a parcel. Its result is unpickled by the thread that asks for it."""
-
-    __slots__ = ("classes", "deaths", "number", "on_cancel", "order", "value", "warning")
-
-    def __init__(self, shipment: Shipment, order: int, on_cancel: Callable[[], None] | None) -> None:
-        super().__init__(shipment.job, None, os.getpid())
-        self.number = shipment.number
-        self.order = order
-        self.on_cancel = on_cancel
-        self.classes: dict[bytes, bytes] = {}
-        self.deaths: Counter[tuple[int, ...]] = Counter()
-        self.warning: list[str] = []
-        self.value: list[Any] = []
-
-    def result(self) -> Any:
-        message: Message = super().result()
-        while self.warning:
-            warnings.warn(self.warning.pop(), RuntimeWarning, stacklevel=2)
-        if not self.value:
-            try:
-                self.value.append(message.value())
-            except Exception as error:
-                raise Lost.in_transit("gave a result that cannot be unpickled", error) from error
-        if message.kind == Kind.ERROR:
-            raise self.value[0].restore()
-        return self.value[0]
-
-    def cancel(self) -> None:
-        pending = not self.done()
-        super().cancel()
-        self.value = []
-        if pending and self.on_cancel is not None:
-            self.on_cancel()
 
 
 class Seat:
@@ -139,8 +91,8 @@ class Seat:
         return self.tasks.pop(take_permit(self._permits[0]), None)
 
     def stalled(self) -> tuple[Task, Lost] | None:
-        serial = self.page.status[Page.TASK]
-        if self._clock is None or not self.page.status[Page.TIMED] or serial not in self.tasks:
+        serial = self.page.task[0]
+        if self._clock is None or not self.page.timed[0] or serial not in self.tasks:
             return None
         lost = self._clock.look(serial, self.page.beacon)
         return None if lost is None else (self.tasks[serial], lost)
