@@ -1,0 +1,84 @@
+"""What runs on the cluster. The classes are plain; the director makes actors of them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from feedline.core.extras import require
+from feedline.workers.pickling import unpack
+from feedline.workers.pool import UNSET
+from feedline.workers.serving import Server
+from feedline.workers.shipping import unpack_job
+
+
+class Reply(NamedTuple):
+    succeeded: bool
+    data: Any
+    seconds: float
+    draws: str | None
+
+
+def as_array(data: bytes | bytearray) -> Any:
+    """Ray moves a NumPy array without pickling it again."""
+    import numpy as np
+
+    return np.frombuffer(data, np.uint8)
+
+
+class Witness:
+    """Remembers the beacon of a task that is under suspicion, since an actor's memory is lost with it."""
+
+    def __init__(self) -> None:
+        self._beacons: dict[int, tuple[int, ...]] = {}
+
+    def note(self, order: int, beacon: tuple[int, ...]) -> None:
+        self._beacons[order] = beacon
+
+    def recall(self, order: int) -> tuple[int, ...]:
+        return self._beacons.pop(order, UNSET)
+
+
+class _WitnessedBeacon(list[int]):
+    def __init__(self, witness: Any, order: int) -> None:
+        super().__init__(UNSET)
+        self._witness = witness
+        self._order = order
+        self._ray = require("ray", "ray", "RayWorkers")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if self[index] == value:
+            return
+        super().__setitem__(index, value)
+        if self._witness is not None:
+            try:
+                self._ray.get(self._witness.note.remote(self._order, tuple(self)))
+            except self._ray.exceptions.RayError:  # the task matters more than the evidence
+                self._witness = None
+
+
+class Worker:
+    """Runs tasks one at a time. `look` is answered by a second thread."""
+
+    def __init__(self) -> None:
+        self._timed = [0]
+        self._draws: list[str] = []
+        self._server = Server(self._timed, self._draws.append)
+        self._running: tuple[int, list[int]] | None = None
+        self._defined: set[bytes] = set()
+
+    def load(self, number: int, data: bytes) -> None:
+        self._server.load(number, lambda: unpack_job(data))
+
+    def run(self, order: int, number: int, payload: Any, classes: dict[bytes, bytes], witness: Any) -> Reply:
+        for token in classes.keys() - self._defined:
+            self._server.define(classes[token])
+            self._defined.add(token)
+        beacon = list(UNSET) if witness is None else _WitnessedBeacon(witness, order)
+        self._running = order, beacon
+        succeeded, parcel, seconds = self._server.run(number, lambda: unpack(memoryview(payload), copy=True), beacon)
+        return Reply(succeeded, as_array(parcel.tobytes()), seconds, self._draws.pop() if self._draws else None)
+
+    def look(self) -> tuple[int, tuple[int, ...]] | None:
+        """The task whose function is running, and its beacon."""
+        running = self._running
+        return (running[0], tuple(running[1])) if running is not None and self._timed[0] else None
