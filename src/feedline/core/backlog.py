@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
+import copy
 import sys
 import zlib
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from feedline.core import portable
 from feedline.core.buffers import BufferSpec, size_of
 from feedline.core.marks import Deferred, Position
 from feedline.core.stage import Stage
@@ -80,13 +82,14 @@ class Backlog:
         self._copied_at = 0
         self._released: list[int] = []
         self._admitted: list[Any] = []
+        self._originals: dict[int, Any] = {}
         if mark is not None:
             self.read, self.ended = int(mark["read"]), bool(mark["ended"])
             self._oldest = int(mark["oldest"])
             indices = _unpack(mark["held"], self._oldest)
             if store:
                 for index, item in zip(indices, mark["items"], strict=True):
-                    self._hold(index, item)
+                    self._hold(index, portable.unpack(item))
                 self._take_copy()
             else:
                 expected = mark["trace"]
@@ -131,6 +134,8 @@ class Backlog:
         self._released.append(index)
         if self._max_bytes is not None:
             self.nbytes -= self._sizes.pop(index)
+        if self._store:
+            del self._originals[index]
         return self.held.pop(index)
 
     def origin(self) -> Trace | None:
@@ -154,13 +159,15 @@ class Backlog:
     def _hold(self, index: int, item: Any) -> None:
         self.held[index] = item
         if self._store:
-            self._admitted.append(item)
+            # A later stage may change the item in place while a mark that holds it is still waiting to be saved.
+            self._originals[index] = original = copy.deepcopy(item)
+            self._admitted.append(original)
         if self._max_bytes is not None:
             self._sizes[index] = size = size_of(item)
             self.nbytes += size
 
     def _take_copy(self) -> None:
-        self._copy = dict(self.held) if self._store else list(self.held)
+        self._copy = dict(self._originals) if self._store else list(self.held)
         self._copied_at, self._released, self._admitted = self.read, [], []
 
     def _replay(self, indices: list[int], expected: list[int] | None) -> None:
@@ -182,13 +189,13 @@ class Backlog:
         self._take_copy()
 
 
-def _pack(oldest: int, copy: Iterable[int], admitted: range, released: Sequence[int], upto: int) -> str:
+def _pack(oldest: int, start: Iterable[int], admitted: range, released: Sequence[int], upto: int) -> str:
     """The indices held at a mark, as a compressed bitmap that starts at `oldest`."""
     import numpy as np
 
     flags = np.zeros(admitted.stop - oldest, dtype=bool)
     flags[max(0, admitted.start - oldest) :] = True
-    for indices, flag in ((copy, True), (released[:upto], False)):
+    for indices, flag in ((start, True), (released[:upto], False)):
         offsets = np.fromiter(indices, dtype=np.int64) - oldest
         flags[offsets[offsets >= 0]] = flag
     return base64.b64encode(zlib.compress(np.packbits(flags).tobytes(), 1)).decode()
@@ -205,8 +212,8 @@ def _unpack(text: str, oldest: int) -> list[int]:
     return indices
 
 
-def _stored(items: list[Any], copy: dict[int, Any], admitted: range, released: Sequence[int], upto: int) -> list[Any]:
-    held = copy | dict(zip(admitted, items, strict=False))
+def _stored(items: list[Any], start: dict[int, Any], admitted: range, released: Sequence[int], upto: int) -> list[Any]:
+    held = start | dict(zip(admitted, items, strict=False))
     for index in released[:upto]:
         del held[index]
-    return list(held.values())
+    return [portable.pack(item) for item in held.values()]

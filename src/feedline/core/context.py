@@ -221,7 +221,7 @@ class Context:
         return self.run.journals.setdefault(self.lane, {}).setdefault(self._journal_name, [])
 
     def since(self, at: int) -> Since:
-        return Since(self._journal_name, [*self.passes, at])
+        return Since((self.lane, self._journal_name), [*self.passes, at])
 
     @property
     def _journal_name(self) -> str:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-Floors: TypeAlias = dict[str, list[int]]
-"""For each journal, the earliest entry that a restore can meet."""
+Floors: TypeAlias = dict[tuple[int, str], list[int]]
+"""For each journal, by lane and name, the earliest entry that a restore can meet."""
 
 
 class Position:
@@ -41,7 +41,7 @@ class Deferred:
 class Since(NamedTuple):
     """A part of a mark that tells from which entry on a journal is still needed. It is saved as `None`."""
 
-    journal: str
+    journal: tuple[int, str]
     entry: list[int]
 
 

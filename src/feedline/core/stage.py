@@ -101,6 +101,11 @@ class Stage:
         return False
 
     @property
+    def seeds_globals(self) -> bool:
+        """Whether the stage seeds the global generators, which no other thread may then use."""
+        return False
+
+    @property
     def rereads(self) -> bool:
         """Whether a restore may have to read the input from its start."""
         return False

@@ -1,0 +1,254 @@
+"""`Loader`."""
+
+from __future__ import annotations
+
+import copy
+import json
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+
+from feedline.core import checks
+from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
+from feedline.core.context import Pass, Resources
+from feedline.core.errors import StateError, WorkerError
+from feedline.core.stage import WHOLE
+from feedline.loader.meter import Meter
+from feedline.pipe.base import exact_length, stage_of
+from feedline.run import state as states
+from feedline.run.compile import Compiled, compile_plan
+from feedline.run.driver import Driver, Run
+from feedline.run.lanes import Layout, Uneven
+from feedline.stages.parallel.pools import StartMethod, loader_pool
+
+if TYPE_CHECKING:
+    from feedline.pipe import Pipe
+    from feedline.workers.pool import PoolSpec
+
+T_co = TypeVar("T_co", covariant=True)
+
+WORKER_PREFETCH = BufferSpec(16, max_bytes=64 * 2**20)
+
+
+class Loader(Generic[T_co]):
+    """Runs a pipe epoch after epoch with a seed, on workers, as one rank of many, and saves where it stands.
+
+    >>> pipe = fl.items(range(6)).batch(2)
+    >>> loader = fl.Loader(pipe)
+    >>> next(iter(loader))
+    [0, 1]
+    >>> resumed = fl.Loader(pipe)
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> list(resumed), resumed.epoch
+    ([[2, 3], [4, 5]], 1)
+
+    Args:
+        workers: Processes for the maps and filters, `"auto"`, or `feedline.ray.RayWorkers`. They change only the speed.
+        seed: Defaults to 0, or to the seed of a loaded state.
+        prefetch: How far a thread reads ahead of the consumer: items, a `BufferSpec`, `None` for no limit, or 0 for no
+            thread. The default is 16 items within 64 MiB with workers, and 0 without.
+        timeout: The seconds that one call of a function may take on a worker or in a pool, before a `WorkerError`.
+        progress: Show a bar on rank 0.
+        rank, world_size, group: This process's data-parallel place. By default it comes from torch.distributed, or
+            else from torchrun's variables.
+        lanes: The number of parts that the data is split into. A state loads on any world size that divides it.
+        uneven: What to do when lanes end unevenly: `"drop"`, `"pad"` or `"keep"`.
+        start_method: `"fork"` serves datasets that cannot be pickled.
+    """
+
+    def __init__(
+        self,
+        pipe: Pipe[T_co],
+        workers: int | Literal["auto"] | PoolSpec = 0,
+        seed: int | None = None,
+        *,
+        prefetch: BufferSize | Literal["auto"] = "auto",
+        timeout: float | None = None,
+        progress: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        lanes: int | None = None,
+        uneven: Uneven = "drop",
+        start_method: StartMethod = "spawn",
+    ) -> None:
+        self._stage = stage_of("pipe", pipe)
+        self._workers = loader_pool(workers, start_method)
+        self._given_seed = None if seed is None else checks.integer("seed", seed)
+        self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
+        self._prefetch: BufferSpec | None = None
+        if isinstance(prefetch, str):
+            checks.one_of("prefetch", prefetch, ["auto"])
+            self._prefetch = WORKER_PREFETCH if self._workers else None
+        elif prefetch != 0:
+            self._prefetch = buffer_spec(prefetch, "prefetch")
+        self._resources = Resources()
+        weakref.finalize(self, self._resources.close)
+        self._compiled = self._compile(Layout.of(rank, world_size, group, lanes, uneven))
+        self._plan = states.describe(self._compiled.named)
+        self._meter = Meter(self._resources, progress and self._compiled.layout.rank == 0)
+        self._start: states.State | None = states.at_start(self._compiled, self._plan, self._given_seed or 0, 0, 0)
+        """Where the next pass starts. With `None`, `_driver` says where the loader stands."""
+        self._driver: Driver | None = None
+        self._run: weakref.ref[Run[T_co]] | None = None
+        self._advanced: tuple[Run[T_co], int] | None = None
+        """A run that `advance` has moved, and its count then. The next `iter` takes it up if it has not been read."""
+        self._observer: Any = None
+
+    def _compile(self, layout: Layout) -> Compiled:
+        return compile_plan(self._stage, layout, self._workers, self._prefetch)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the state is in: the current one during a pass, and the next one after it."""
+        if self._start is not None:
+            return int(self._start["epoch"])
+        assert self._driver is not None
+        return self._driver.run.epoch + self._driver.finished
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next pass. A loaded or advanced position in that epoch is kept."""
+        epoch = checks.non_negative("epoch", epoch)
+        if epoch != self.epoch or (self._start is None and self._untouched_run() is None):
+            self._restart(self._at_start(epoch))
+
+    def _at_start(self, epoch: int) -> states.State:
+        if self._start is not None:
+            seed, skips = self._start["seed"], self._start["skips"]
+        else:
+            assert self._driver is not None
+            seed, skips = self._driver.run.seed, self._driver.run.skips
+        if (plan := states.describe(self._compiled.named)) != self._plan:
+            # A source has changed its length, and the workers hold the old one.
+            self._stop()
+            self._resources.close()
+            self._compiled, self._plan = self._compile(self._compiled.layout), plan
+        return states.at_start(self._compiled, self._plan, seed, epoch, skips)
+
+    def _restart(self, start: states.State) -> None:
+        self._stop()
+        self._start = start
+
+    def _stop(self) -> None:
+        if self._run is not None and (run := self._run()) is not None:
+            run.close()
+        self._advanced = None
+
+    def _untouched_run(self) -> Run[T_co] | None:
+        if self._advanced is None or self._driver is None or self._driver.closed:
+            return None
+        run, count = self._advanced
+        return run if count == self._driver.count else None
+
+    def __iter__(self) -> Run[T_co]:
+        """Start the next epoch, or go on from a state that was just loaded. An unfinished pass is closed."""
+        if (run := self._untouched_run()) is not None:
+            self._advanced, run._owner = None, self
+            return run
+        if self._start is None:
+            assert self._driver is not None
+            self._restart(self._at_start(self._driver.run.epoch + 1))
+        elif self._start["position"] is None:
+            self._start = self._at_start(self.epoch)
+        return self._begin(self)
+
+    def _begin(self, owner: object) -> Run[T_co]:
+        start, resources = self._start, self._resources
+        assert start is not None
+        run = Pass(start["seed"], start["epoch"], resources, self._timeout, observer=self._observer)
+        driver = Driver(self._compiled, start, run)
+        # A pool that has lost an item may still have a worker stuck on another.
+        driver.on_end.append(lambda ended: isinstance(ended.failure, WorkerError) and resources.close())
+        self._meter.watch(driver)
+        begun: Run[T_co] = Run(driver, owner)
+        self._driver, self._run, self._start = driver, weakref.ref(begun), None
+        return begun
+
+    def __len__(self) -> int:
+        """The exact number of items that this rank gets in a whole epoch. Raises `TypeError` if it is not known."""
+        return exact_length(self._compiled.root.length(WHOLE), self._stage)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def advance(self, n: int) -> None:
+        """Pass over the next `n` items, into later epochs if need be. The next `iter` goes on from there.
+
+        One-to-one maps are not run for them, unless a filter after the map needs the result.
+
+        >>> loader = fl.Loader(fl.items(range(6)).batch(2))
+        >>> loader.advance(2)
+        >>> list(loader)
+        [[4, 5]]
+        """
+        left = checks.non_negative("n", n)
+        while left:
+            run = self._run() if self._run is not None and self._start is None else None
+            if run is None or run._driver.closed:
+                self._restart(self.state_dict())
+                run = self._begin(None)
+            driver = run._driver
+            left -= driver.advance(left)
+            self._advanced = run, driver.count
+            if left and driver.count == 0:
+                raise ValueError(f"advance({n}) has {left:,} items to go, but epoch {driver.run.epoch} is empty.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last item handed over, as small, plain JSON. Safe at any time and on any thread."""
+        start, driver = self._start, self._driver
+        return driver.state() if start is None and driver is not None else copy.deepcopy(start or {})
+
+    def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
+        """Make the next pass go on from a state. Raises `StateError`, and changes nothing, if it does not fit.
+
+        `allow_changes=True` lets a `mix` have other weights and new sources.
+        """
+        loaded = states.check_format(state)
+        if self._given_seed not in (None, loaded["seed"]):
+            raise StateError(
+                f"The loader has seed={self._given_seed}, but the state was saved with seed={loaded['seed']}.\n"
+                "Pass that seed, or none."
+            )
+        layout, loaded = self._compiled.layout.adopt(loaded)
+        plan = states.describe(self._compiled.named)
+        stale = layout != self._compiled.layout or plan != self._plan
+        compiled = self._compile(layout) if stale else self._compiled
+        states.check_plan(loaded, compiled.named, allow_changes)
+        states.check_position(loaded, compiled)
+        self._restart(copy.deepcopy(loaded) | {"plan": json.loads(plan)})
+        if stale:
+            self._resources.close()
+        self._compiled, self._plan = compiled, plan
+
+    def stats(self) -> dict[str, float]:
+        """Counts and rates for a logger.
+
+        `items`, `seconds`, `items_per_second`, `wait_share`, `retries` and `worker_restarts` cover the life of this
+        loader; `skips` goes on through checkpoints.
+
+        >>> loader = fl.Loader(fl.items("abc"))
+        >>> list(loader), loader.stats()["items"]
+        (['a', 'b', 'c'], 3)
+        """
+        skips = self._driver.run.skips if self._start is None and self._driver else (self._start or {})["skips"]
+        return {"epoch": self.epoch, **self._meter.read(), "skips": skips}
+
+    def explain(self) -> str:
+        """Print the plan as this loader runs it: lengths, buffers, where stages run, the split, and how it resumes."""
+        from feedline.insight.explain import explain
+
+        return explain(self._compiled)
+
+    def close(self) -> None:
+        """End the pass and the workers. The state can still be read, and a later pass starts new workers."""
+        if self._untouched_run() is not None:
+            self._restart(self.state_dict())
+        self._stop()
+        self._meter.settle()
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,84 @@
+"""From the plan that the user built to the one that runs: name, split into lanes, lower, place on pools."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from feedline.core.buffers import BufferSpec
+from feedline.core.indices import Indices
+from feedline.core.stage import WHOLE, Stage
+from feedline.run.lanes import Layout
+from feedline.stages.parallel.placement import place
+from feedline.stages.parallel.pools import Placement
+from feedline.stages.prefetch import Prefetch
+
+
+@dataclass(frozen=True)
+class Compiled:
+    named: Stage
+    """The user's plan, with each stage's `node` set. Checkpoints describe this one."""
+    root: Stage
+    layout: Layout
+
+
+def compile_plan(
+    plan: Stage, layout: Layout, workers: Placement | None = None, prefetch: BufferSpec | None = None
+) -> Compiled:
+    named = name_nodes(plan)
+    root = place(lower(layout.arrange(named)), workers)
+    if prefetch is not None:
+        root = Prefetch(root, prefetch)
+    _refuse_global_seeds_on_threads(root, False, set())
+    return Compiled(named, root, layout)
+
+
+def name_nodes(plan: Stage) -> Stage:
+    """Number the stages that draw or have a position, by kind, such as `shuffle#1` or `web/shuffle#0`.
+
+    No other stage is counted, so plain maps and prefetching can come and go without changing a name.
+    """
+    named: dict[Stage, Stage] = {}
+    counts: Counter[str] = Counter()
+
+    def visit(stage: Stage, scope: str) -> Stage:
+        if stage not in named:
+            scopes = [f"{scope}{name}/" for name in stage.input_names] or [scope] * len(stage.inputs)
+            rebuilt = stage.over(*map(visit, stage.inputs, scopes))
+            if stage.draws or not stage.transparent:
+                kind = scope + stage.name
+                rebuilt = replace(rebuilt, node=f"{kind}#{counts[kind]}")
+                counts[kind] += 1
+            named[stage] = rebuilt
+        return named[stage]
+
+    return visit(plan, "")
+
+
+def lower(plan: Stage) -> Stage:
+    """Turn each indexed part of a plan into look-ups over one stream of indices, and let other stages simplify."""
+    done: dict[Stage, Stage] = {}
+
+    def visit(stage: Stage) -> Stage:
+        if stage not in done:
+            if stage.indexed:
+                done[stage] = stage.take(Indices(int(stage.length(WHOLE) or 0), made_at=stage.made_at))
+            else:
+                done[stage] = stage.over(*map(visit, stage.inputs)).lowered()
+        return done[stage]
+
+    return visit(plan)
+
+
+def _refuse_global_seeds_on_threads(stage: Stage, on_thread: bool, seen: set[tuple[Stage, bool]]) -> None:
+    if (stage, on_thread) in seen:
+        return
+    seen.add((stage, on_thread))
+    if on_thread and stage.seeds_globals:
+        raise ValueError(
+            f"{stage.label} at {stage.made_at} has seed_globals=True, and would run on a prefetching thread, where it "
+            "would race with the trainer's own random numbers.\n"
+            "Run it on workers, or without prefetching (Loader(prefetch=0)), or use random_map."
+        )
+    for source in stage.inputs:
+        _refuse_global_seeds_on_threads(source, on_thread or stage.reads_in_background, seen)

@@ -1,0 +1,204 @@
+"""Driving one pass, and knowing at every instant where its consumer stands."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, islice
+from time import perf_counter
+from typing import Any, NoReturn, Self, TypeVar
+
+from feedline.core.context import Context, Pass
+from feedline.core.errors import FeedlineError
+from feedline.core.marks import Position
+from feedline.core.stream import Stream
+from feedline.run import state as states
+from feedline.run.compile import Compiled
+from feedline.run.state import State
+from feedline.stages.parallel.placement import start_pools
+
+T = TypeVar("T")
+
+_MARK_SECONDS = 400e-6
+"""The work between two marks. It drowns a mark's cost, and it is all that a restore has to do again."""
+_MOST_BETWEEN_MARKS = 256
+
+_END = object()
+
+
+class Driver:
+    """The state is the last mark and the number of items handed over since.
+
+    Both are plain attributes that change together just before an item is handed over, so the state can be read from a
+    signal handler or another thread without touching the stages, which may be anywhere in their work.
+    """
+
+    def __init__(self, compiled: Compiled, start: State, run: Pass) -> None:
+        self.compiled, self.run = compiled, run
+        run.skips, run.journals = start["skips"], states.journals_of(start)
+        self._start = start
+        self._plan = json.dumps(start["plan"])
+        self._ctx = Context(run, compiled.root)
+        self._root: Stream | None = None
+        self._position: Position | None = None
+        self.count: int = start["position"]["count"] if start["position"] else 0
+        """Items handed over or advanced past in this epoch, those before a restore included."""
+        self.advanced = 0
+        self.waited = 0.0
+        """Seconds that the consumer spent waiting. In loops faster than a mark's spacing it is a sample, scaled up."""
+        self.finished = self.closed = False
+        self.failure: BaseException | None = None
+        self.on_mark: Callable[[Driver], object] | None = None
+        self.on_end: list[Callable[[Driver], object]] = []
+
+    def state(self) -> State:
+        position, count, finished, run = self._position, self.count, self.finished, self.run
+        if position is None and not finished:
+            return copy.deepcopy(self._start)
+        start = states.at_start(self.compiled, self._plan, run.seed, run.epoch + finished, run.skips)
+        if finished or position is None:
+            return start
+        return states.at_position(start, run, position.at(max(count, position.count)))
+
+    def _open(self) -> Stream:
+        if self._root is None:
+            run = self.run
+            restores = self._ctx.postpone_restores()
+            root = self._ctx.open(self.compiled.root, self._start["position"])
+            run.replaying = self._start["position"] is not None
+            for restore in restores:
+                restore()
+            for finish in run.after_replay:
+                finish()
+            run.replaying = False
+            self._root = root
+        return self._root
+
+    def items(self) -> Generator[Any]:
+        try:
+            yield  # Entered at once, so that dropping a run that was never read still cleans up.
+            began = asked = perf_counter()
+            root = self._open()
+            items, spacing = root.items, 1
+            most = 1 if self.compiled.layout.exact else _MOST_BETWEEN_MARKS
+            while not self.closed and (item := next(items, _END)) is not _END:
+                position, now = root.position(), perf_counter()
+                self.waited += min((now - asked) * spacing, now - began)
+                fit = int(spacing * _MARK_SECONDS / max(now - began, 1e-9))
+                spacing, began = max(1, min(fit, 2 * spacing, most)), now
+                if self.on_mark is not None:
+                    self.on_mark(self)
+                self._position, self.count = position, position.count
+                yield item
+                for item in islice(items, spacing - 1):
+                    self.count += 1
+                    yield item
+                del item
+                asked = perf_counter()
+            self.finished = not self.closed
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.failure = error
+            raise
+        finally:
+            self.release()
+
+    def advance(self, n: int) -> int:
+        """Pass over up to `n` items, and return how many there were."""
+        if self.finished:
+            return 0
+        if self.closed:
+            self.refuse()
+        try:
+            root = self._open()
+            done = root.skip(n)
+            position = root.position()
+        except BaseException as error:
+            self.failure = error
+            self.release()
+            raise
+        self._position, self.count, self.advanced = position, position.count, self.advanced + done
+        if done < n:
+            self.finished = True
+            self.release()
+        return done
+
+    def interrupt(self) -> None:
+        self.closed = True
+        self._ctx.interrupt()
+
+    def release(self) -> None:
+        self.interrupt()
+        ends, self.on_end, self._root = self.on_end, [], None
+        try:
+            self._ctx.close()
+        finally:
+            for end in ends:
+                end(self)
+
+    def refuse(self) -> NoReturn:
+        """What reading gives once the items have stopped. Only a pass that came to its end may look like one."""
+        if self.finished:
+            raise StopIteration
+        why = "was closed" if self.failure is None else f"failed with {type(self.failure).__name__}"
+        raise FeedlineError(
+            f"This run {why} after {self.count:,} items, so it cannot go on.\n"
+            "To continue from there, load its state_dict() into a loader."
+        ) from self.failure
+
+
+class Run(chain[T]):
+    """One pass over a pipe, as `iter(pipe)` and `iter(loader)` give it. It cleans up when it ends or is dropped."""
+
+    # Deriving from `chain` keeps `__next__` in C, which matters when an item costs as little as a parsed line.
+
+    _driver: Driver
+    _items: Generator[Any]
+    _owner: object
+
+    def __new__(cls, driver: Driver, owner: object = None) -> Self:
+        items = driver.items()
+        next(items)
+        self = super().__new__(cls, items, _Refusal(driver))
+        self._driver, self._items, self._owner = driver, items, owner
+        try:
+            start_pools(driver.compiled.root, driver.run)
+        except BaseException as error:
+            driver.failure = error
+            self.close()
+            raise
+        return self
+
+    def __init__(self, driver: Driver, owner: object = None) -> None:
+        pass
+
+    def state_dict(self) -> State:
+        """The position after the last item handed over, as plain JSON, for `Loader.load_state_dict`."""
+        return self._driver.state()
+
+    def close(self) -> None:
+        """Stop the pass and release its threads and files. The state can still be read."""
+        if self._items.gi_running:
+            # From a signal handler or another thread: the reading thread cleans up as it comes out.
+            self._driver.interrupt()
+        else:
+            self._items.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A run cannot be pickled or copied.\nPickle the pipe, and save the run's state_dict().")
+
+
+class _Refusal(Iterator[Any]):
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def __next__(self) -> NoReturn:
+        self._driver.refuse()

@@ -1,0 +1,54 @@
+"""`batch`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from feedline.core.context import Context
+from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary
+from feedline.core.stream import Cursor, Stream
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch(Unary):
+    n: int
+    drop_last: bool = False
+    traced: bool = False
+    """Gives `(item, trace)` pairs, for the maps that a worker runs on each of them."""
+
+    name = "batch"
+
+    @property
+    def label(self) -> str:
+        return f"batch({self.n}{', drop_last=True' if self.drop_last else ''})"
+
+    def shape(self) -> dict[str, Any]:
+        return {"n": self.n, "drop_last": self.drop_last}
+
+    def length(self, share: Share) -> Length:
+        length = self.source.length(share)
+        return length if length is None or length == ENDLESS else self._batches(int(length))
+
+    def _batches(self, items: int) -> int:
+        return items // self.n if self.drop_last else -(-items // self.n)
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream = ctx.open(self.source, mark)
+        return Cursor(
+            self._items(stream), stream.position, lambda n: self._batches(stream.skip(n * self.n)), origin=stream.trace
+        )
+
+    def _items(self, stream: Stream) -> Iterator[list[Any]]:
+        n, items, trace = self.n, stream.items, stream.trace
+        if self.traced:
+            items = ((item, trace()) for item in items)
+        while len(batch := list(islice(items, n))) == n:
+            yield batch
+        if batch and not self.drop_last:
+            yield batch

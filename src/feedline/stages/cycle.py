@@ -1,0 +1,83 @@
+"""`cycle`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from feedline.core.context import Context
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary, walk
+from feedline.core.stream import Cursor, Stream
+from feedline.stages.flatten import BALANCED
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cycle(Unary):
+    count: int | None = None
+
+    name = "cycle"
+
+    def shape(self) -> dict[str, Any]:
+        return {"count": self.count}
+
+    def length(self, share: Share) -> Length:
+        length = self.source.length(share)
+        if length == 0 or self.count == 0:
+            return 0
+        if self.count is None:
+            return ENDLESS
+        return None if length is None else length * self.count
+
+    def split(self, part: Splitter) -> Stage:
+        length = self.source.length(WHOLE)
+        # Lanes that went round a few items each would repeat some more often than others, or have none.
+        if length is not None and length < BALANCED * part.lanes and length % part.lanes:
+            return super().split(part)
+        return self.over(part(self.source))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        if self.count == 0:
+            return Cursor(())
+        passes = _Passes(self, ctx, mark)
+        return Cursor(chain.from_iterable(passes), passes.mark, passes.skip, origin=lambda: passes.stream.trace())
+
+
+def surely_endless(stage: Stage) -> bool:
+    """Whether a stage of endless length cannot turn out empty, as a cycle over files or a filter can."""
+    return not any(isinstance(part, Cycle) and part.source.length(WHOLE) is None for part in walk(stage))
+
+
+class _Passes:
+    def __init__(self, stage: Cycle, ctx: Context, mark: Any) -> None:
+        self._stage, self._ctx = stage, ctx
+        self._done = 0 if mark is None else int(mark["pass"])
+        self.stream = self._open(None if mark is None else mark["input"])
+
+    def _open(self, position: Any) -> Stream:
+        return self._ctx.open(self._stage.source, position, passes=(*self._ctx.passes, self._done))
+
+    def _next_pass(self) -> bool:
+        if self.stream.count() == 0 or self._done + 1 == self._stage.count:
+            return False
+        self.stream.close()
+        self._done += 1
+        self.stream = self._open(None)
+        return True
+
+    def __iter__(self) -> Iterator[Iterator[Any]]:
+        while True:
+            stream = self.stream
+            yield stream.items
+            if stream is self.stream and not self._next_pass():
+                return
+
+    def skip(self, n: int) -> int:
+        done = self.stream.skip(n)
+        while done < n and self._next_pass():
+            done += self.stream.skip(n - done)
+        return done
+
+    def mark(self) -> dict[str, Any]:
+        return {"pass": self._done, "input": self.stream.position()}

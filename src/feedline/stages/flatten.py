@@ -1,0 +1,133 @@
+"""`flatmap` and `unbatch`: one item in, any number out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.context import Context
+from feedline.core.errors import DataError
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary
+from feedline.core.stream import Cursor, drain, fused
+from feedline.core.traces import Trace, blame, locate
+from feedline.stages.maps import Dropping, Map
+
+BALANCED = 100
+"""With this many items in each lane, one more or less is within 1%."""
+
+_END = object()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Flatten(Unary):
+    depth: int = 1
+    """Levels to take apart; -1 for all nested lists."""
+    title: str = "unbatch"
+    total: Callable[[], int | None] | None = None
+    """The number of outputs that the user has promised."""
+
+    name = "flatten"
+    itemwise = True
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.source, Map) and self.source.expands:
+            return self.source.label
+        return self.title if "(" in self.title else f"{self.title}()"
+
+    def shape(self) -> dict[str, Any]:
+        return {"depth": self.depth} | ({} if self.total is None else {"len_fn": True})
+
+    def length(self, share: Share) -> Length:
+        if self.source.length(share) == ENDLESS:
+            return ENDLESS
+        return self.total() if self.total is not None and share == WHOLE else None
+
+    def split(self, part: Splitter) -> Stage:
+        source = self.source
+        while (length := source.length(WHOLE)) is None and isinstance(source, Map | Dropping):
+            source = source.source
+        if self.total is not None or (length is not None and length < BALANCED * part.lanes):
+            return super().split(part)
+        return self.over(part(self.source))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        flat = _Flat(self, ctx, mark)
+        return Cursor(flat.items(), flat.mark, origin=flat.origin)
+
+    def parts(self, item: Any) -> Iterable[Any]:
+        return _unbatched(item, self.depth) if self.title == "unbatch" else item  # type: ignore[no-any-return]
+
+
+def _unbatched(item: Any, depth: int) -> Iterable[Any]:
+    if depth == 0 or (depth < 0 and not isinstance(item, list)):
+        return (item,)
+    if isinstance(item, Mapping) and all(map(_is_batch, item.values())):
+        item = [dict(zip(item, row, strict=True)) for row in zip(*item.values(), strict=True)]
+    elif not _is_batch(item) or isinstance(item, Mapping):
+        raise TypeError(f"unbatch found a {type(item).__name__} where it expected a batch.\nLower unbatch_level.")
+    return item if depth == 1 else (leaf for part in item for leaf in _unbatched(part, depth - 1))  # type: ignore[no-any-return]
+
+
+def _is_batch(item: Any) -> bool:
+    return hasattr(item, "__iter__") and not isinstance(item, str | bytes | Mapping)
+
+
+class _Flat:
+    def __init__(self, stage: Flatten, ctx: Context, mark: Any) -> None:
+        self._stage, self._ctx = stage, ctx
+        self._input = ctx.open(stage.source, None if mark is None else mark["input"])
+        self._given = 0 if mark is None else int(mark["given"])
+        """How many parts of the current item have been given."""
+        self._earlier = 0 if mark is None else int(mark["earlier"])
+        self._parts: Iterator[Any] | None = None
+        self._anchor: Any = None
+        self._anchor_wanted = True
+        if self._given:
+            ctx.on_restore(self._restore)
+
+    def _next_item(self) -> bool:
+        # A position for every item would cost more than a short item does, so one is taken after each mark.
+        if self._anchor_wanted:
+            self._anchor, self._anchor_wanted = self._input.position(), False
+        item = next(self._input.items, _END)
+        if item is _END:
+            return False
+        try:
+            self._parts = fused(self._stage.parts(item))
+        except Exception as error:
+            raise self._blame(error)  # noqa: B904 - `blame` has chained it
+        return True
+
+    def _blame(self, error: Exception) -> BaseException:
+        return blame(error, self._stage.label, locate(self._input.trace()))
+
+    def _restore(self) -> None:
+        if not self._next_item() or self._parts is None or drain(self._parts, self._given) < self._given:
+            raise self._ctx.diverged(f"an item that had given {self._given:,} parts now gives fewer")
+
+    def items(self) -> Iterator[Any]:
+        while self._parts is not None or self._next_item():
+            assert self._parts is not None
+            try:
+                for part in self._parts:
+                    self._given += 1
+                    yield part
+            except Exception as error:
+                raise self._blame(error)  # noqa: B904 - `blame` has chained it
+            self._earlier, self._given, self._parts = self._earlier + self._given, 0, None
+        promised = getattr(self._stage.total, "known", None)
+        if promised is not None and self._ctx.share == WHOLE and promised != self._earlier:
+            raise DataError(
+                f"{self._stage.label} gave {self._earlier:,} items, and its len_fn adds up to {promised:,}.\n"
+                "len_fn takes one input item, and must return the number of items that it becomes."
+            )
+
+    def mark(self) -> dict[str, Any]:
+        self._anchor_wanted = True
+        position = self._anchor.at(self._input.count() - 1) if self._given else self._input.position()
+        return {"input": position, "given": self._given, "earlier": self._earlier}
+
+    def origin(self) -> Trace | None:
+        return self._input.trace() if self._given else None

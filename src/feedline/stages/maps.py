@@ -1,0 +1,202 @@
+"""`map` and `filter`: the stages that call a function for each item, and that can be sent to workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from feedline.core import seeds
+from feedline.core.context import Context
+from feedline.core.indices import Indices
+from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary, function_name
+from feedline.core.stream import Cursor, Stream
+from feedline.core.traces import blame, locate
+from feedline.stages.columns import Columns, OverColumns
+from feedline.workers.global_seeds import preserved_globals, seed_globals
+from feedline.workers.per_worker import PerWorker
+
+if TYPE_CHECKING:
+    from feedline.stages.parallel.pools import Placement
+
+
+class Stopped(NamedTuple):
+    """Stands in for an item that went no further than a step: it failed there, or a filter dropped it."""
+
+    step: int
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a worker needs of a stage: its function, and none of its input."""
+
+    label: str
+    fn: Callable[..., Any]
+    columns: Columns | None = None
+    random: Literal["rng", "globals"] | None = None
+    filters: bool = False
+    expands: bool = False
+
+    def prepare(self) -> None:
+        if isinstance(self.fn, PerWorker):
+            self.fn.prepare()
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        return self.fn if self.columns is None else OverColumns(self.fn, self.columns)
+
+    def call_randomly(self, item: Any, key: int, number: int) -> Any:
+        bits = seeds.draw(key, number)
+        if self.random == "globals":
+            seed_globals(bits)
+            return self.call(item)
+        import numpy as np
+
+        return self.call(item, np.random.Generator(np.random.PCG64(bits)))
+
+    def in_caller(self, ctx: Context, stream: Stream) -> Callable[[Any], Any]:
+        """The function as the trainer's own process calls it, on the item last taken from `stream`."""
+        self.prepare()
+        if self.random is None:
+            return self.call
+        key, trace = ctx.key(), stream.trace
+        if self.random == "rng":
+            return lambda item: self.call_randomly(item, key, trace()[0])
+
+        def seeded(item: Any) -> Any:
+            with preserved_globals():
+                return self.call_randomly(item, key, trace()[0])
+
+        return seeded
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Unary):
+    fn: Callable[..., Any]
+    title: str = "map"
+    columns: Columns | None = None
+    random: Literal["rng", "globals"] | None = None
+    inline: bool = False
+    """Stays in the calling process."""
+    light: bool = False
+    """Costs less than a trip to a worker, so it only joins a trip that is being made."""
+    pool: Placement | None = None
+    """A pool of its own."""
+    catches: bool = False
+    """Yields `Stopped` for an error, to the `SkipErrors` that follows."""
+    expands: bool = False
+    """Gives iterables, to the `Flatten` that follows."""
+
+    name = "map"
+    transparent = True
+    itemwise = True
+
+    @property
+    def label(self) -> str:
+        return f"{self.title}({function_name(self.fn)})"
+
+    @property
+    def step(self) -> Step:
+        return Step(self.label, self.fn, self.columns, self.random, expands=self.expands)
+
+    @property
+    def draws(self) -> bool:
+        return self.random is not None
+
+    @property
+    def seeds_globals(self) -> bool:
+        return self.random == "globals"
+
+    @property
+    def indexed(self) -> bool:
+        return self.source.indexed
+
+    def length(self, share: Share) -> Length:
+        return self.source.length(share)
+
+    def take(self, indices: Indices) -> Stage:
+        return self.over(self.source.take(indices))
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream = ctx.open(self.source, mark)
+        return Cursor(self._items(ctx, stream), follows=stream)
+
+    def _items(self, ctx: Context, stream: Stream) -> Iterator[Any]:
+        call = self.step.in_caller(ctx, stream)
+        for item in stream.items:
+            try:
+                item = call(item)
+            except Exception as error:
+                failure = blame(error, self.label, locate(stream.trace(), item))
+                if not self.catches:
+                    raise failure  # noqa: B904 - `blame` has chained it
+                item = Stopped(0, failure)
+            yield item
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dropping(Unary):
+    """A stage that gives at most one item for each, and holds none."""
+
+    itemwise = True
+
+    def length(self, share: Share) -> Length:
+        return ENDLESS if self.source.length(share) == ENDLESS else None
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Filter(Dropping):
+    fn: Callable[..., Any]
+    columns: Columns | None = None
+    inline: bool = False
+    decided_at: int | None = None
+    """The step of a trip at which a worker has called the function already."""
+
+    name = "filter"
+
+    @property
+    def label(self) -> str:
+        return f"filter({function_name(self.fn)})"
+
+    @property
+    def step(self) -> Step:
+        return Step(self.label, self.fn, self.columns, filters=True)
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream = ctx.open(self.source, mark)
+        items = self._items(ctx, stream) if self.decided_at is None else self._decided(stream, self.decided_at)
+        return Cursor(items, stream.position, trace=stream.trace)
+
+    def _items(self, ctx: Context, stream: Stream) -> Iterator[Any]:
+        keeps = self.step.in_caller(ctx, stream)
+        for item in stream.items:
+            try:
+                if not keeps(item):
+                    continue
+            except Exception as error:
+                raise blame(error, self.label, locate(stream.trace(), item))  # noqa: B904 - `blame` has chained it
+            yield item
+
+    @staticmethod
+    def _decided(stream: Stream, step: int) -> Iterator[Any]:
+        for item in stream.items:
+            if type(item) is not Stopped or item.step > step:
+                yield item
+            elif item.error is not None:
+                raise item.error
+
+
+def below_maps(stage: Unary, *, past_random: bool = True) -> Stage:
+    """Move a stage that only selects items in front of the maps before it, so that they see only what it keeps."""
+    source = stage.source
+    moves = isinstance(source, Map) or (source.transparent and source.reads_in_background and source.itemwise)
+    if not moves or (source.draws and not past_random):
+        return stage
+    return source.over(below_maps(stage.over(*source.inputs), past_random=past_random))

@@ -1,0 +1,144 @@
+"""What runs in a worker: a run of per-item stages, fused into one function of a chunk of items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from feedline.core.buffers import size_of
+from feedline.stages.maps import Step
+from feedline.workers.failures import Caught
+
+_MOST_PARTS = 65_536
+_MOST_BYTES = 128 * 2**20
+
+
+class Work(NamedTuple):
+    items: list[Any]
+    numbers: list[int]
+    members: list[list[int]] | None
+    """When the items are batches, the numbers of the items in each."""
+    keys: Sequence[int]
+    """For each step, the key of its random numbers."""
+    steps: int
+    """How many steps to run. Items that are being skipped need only those that may drop them."""
+
+
+class Halt(NamedTuple):
+    """Stands in for the result of an item that did not come through a step."""
+
+    step: int
+    caught: Caught | None = None
+    """The error. With none, a filter dropped the item, or else `too_long` holds it."""
+    member: int | None = None
+    too_long: tuple[Any] | None = None
+
+
+@dataclass
+class CutShort:
+    """The parts that a `flatmap` function gave before it raised."""
+
+    parts: list[Any]
+    caught: Caught
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.parts
+        raise self.caught.restore()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    steps: tuple[Step, ...]
+    batch_at: int = 0
+    """The steps before this one run on each member of a batch."""
+
+    @property
+    def seeds_globals(self) -> bool:
+        return any(step.random == "globals" for step in self.steps)
+
+    def prepare(self) -> None:
+        for step in self.steps:
+            step.prepare()
+
+    def __call__(self, work: Work, beacon: MutableSequence[int]) -> list[Any]:
+        calls = [(index, step, step.call) for index, step in enumerate(self.steps[: work.steps])]
+        each, whole = calls[: self.batch_at], calls[self.batch_at :]
+        results = []
+        for element, item in enumerate(work.items):
+            beacon[0] = element
+            if work.members is not None:
+                item = _through_batch(each, item, work.members[element], work.keys, beacon)
+            if type(item) is not Halt:
+                item = _through(whole, item, work.numbers[element], work.keys, beacon)
+            results.append(item)
+        return results
+
+
+_Calls = list[tuple[int, Step, Callable[..., Any]]]
+
+
+def _through_batch(
+    calls: _Calls, batch: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int]
+) -> Any:
+    results = []
+    for item, number in zip(batch, numbers, strict=True):
+        result = _through(calls, item, number, keys, beacon)
+        if type(result) is Halt:
+            return result._replace(member=len(results))
+        results.append(result)
+    return results
+
+
+def _through(calls: _Calls, item: Any, number: int, keys: Sequence[int], beacon: MutableSequence[int]) -> Any:
+    beacon[2] = number
+    for index, step, call in calls:
+        beacon[1] = index
+        try:
+            result = call(item) if step.random is None else step.call_randomly(item, keys[index], number)
+            if step.filters:
+                if not result:
+                    return Halt(index)
+            elif step.expands:
+                parts = _gather(result)
+                return Halt(index, too_long=(item,)) if parts is None else parts
+            else:
+                item = result
+        except Exception as error:
+            return Halt(index, Caught(error))
+    return item
+
+
+def _gather(parts: Iterable[Any]) -> Iterable[Any] | None:
+    """Run a generator to its end. One that may be endless, or as large as a file, is left to the caller to stream."""
+    if not isinstance(parts, Iterator) and hasattr(parts, "__len__"):
+        return parts if isinstance(parts, list | tuple | range) or hasattr(parts, "shape") else list(parts)
+    gathered, nbytes, iterator = [], 0, iter(parts)
+    try:
+        for part in iterator:
+            gathered.append(part)
+            nbytes += size_of(part)
+            if len(gathered) > _MOST_PARTS or nbytes > _MOST_BYTES:
+                return None
+    except Exception as error:
+        return CutShort(gathered, Caught(error))
+    return gathered
+
+
+@dataclass(frozen=True)
+class AsyncKernel(Kernel):
+    """One step whose function is a coroutine function."""
+
+    async def __call__(self, work: Work, beacon: MutableSequence[int]) -> list[Any]:  # type: ignore[override]
+        (step,) = self.steps
+        results = []
+        for element, item in enumerate(work.items):
+            beacon[0], beacon[1], beacon[2] = element, 0, work.numbers[element]
+            try:
+                if step.columns is None:
+                    results.append(await step.fn(item))
+                else:
+                    results.append(step.columns.write(item, await step.fn(*step.columns.read(item))))
+            except Exception as error:
+                results.append(Halt(0, Caught(error)))
+        return results

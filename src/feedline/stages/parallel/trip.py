@@ -1,0 +1,175 @@
+"""A run of per-item stages that items pass through in one trip to a pool.
+
+Workers only call functions. Everything that has a position (batching, dropping, skipping errors) happens again in the
+caller, on the outcomes, so a checkpoint is the same wherever the functions ran.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from feedline.core.context import Context, Pass
+from feedline.core.errors import WorkerError
+from feedline.core.stage import Length, Share, Stage, Unary
+from feedline.core.stream import Cursor, Stream
+from feedline.core.traces import Trace, blame, locate
+from feedline.stages.batch import Batch
+from feedline.stages.maps import Filter, Map, Stopped
+from feedline.stages.parallel.kernel import AsyncKernel, Halt, Kernel, Work
+from feedline.stages.parallel.pools import Coroutines, Placement
+from feedline.stages.parallel.window import CHUNK_ITEMS, Window
+from feedline.stages.skipping import SkipErrors
+from feedline.workers.pool import Job, Lost, Pool, Ticket
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trip(Unary):
+    stages: tuple[Stage, ...]
+    """Maps, filters, their `SkipErrors`, and at most one batch, which follows maps alone."""
+    placement: Placement
+    job: Job | None = None
+
+    name = "trip"
+    transparent = True
+
+    @property
+    def label(self) -> str:
+        return ".".join(stage.label for stage in self.stages)
+
+    @property
+    def calling(self) -> list[Map | Filter]:
+        return [stage for stage in self.stages if isinstance(stage, Map | Filter)]
+
+    def length(self, share: Share) -> Length:
+        return self.stages[-1].length(share)
+
+    def sealed(self) -> Trip:
+        """The trip with the job that workers are sent, once no more stages will join."""
+        steps = tuple(stage.step for stage in self.calling)
+        batch_at = next((at for at, stage in enumerate(self.stages) if isinstance(stage, Batch)), 0)
+        kernel = (AsyncKernel if isinstance(self.placement.spec, Coroutines) else Kernel)(steps, batch_at)
+        return replace(self, job=Job(kernel, self.label, [(step.label, step) for step in steps]))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        errand = _Errand(self, ctx)
+        source, steps = self.source, 0
+        for stage in self.stages:
+            if isinstance(stage, Batch):
+                source = replace(stage, source=source, traced=True)
+        outcomes: Stage = _Outcomes(source, errand, made_at=self.made_at)
+        for stage in self.stages:
+            steps += isinstance(stage, Map | Filter)
+            if isinstance(stage, Filter | SkipErrors):
+                outcomes, errand.deciding_steps = replace(stage, source=outcomes, decided_at=steps - 1), steps
+        stream = ctx.open(outcomes, mark)
+        return Cursor(_raising(stream), stream.position, lambda n: errand.skip(stream, n), stream.trace)
+
+
+def start_pool(run: Pass, trips: list[Trip]) -> Pool:
+    """The pool of some trips with one placement, with their jobs sent."""
+    placement = trips[0].placement
+    pool = run.resources.get(placement, lambda: placement.spec.create(run.timeout))
+    sent: set[Job] = run.resources.get((placement, "jobs"), set)
+    if jobs := [trip.job for trip in trips if trip.job is not None and trip.job not in sent]:
+        pool.start(jobs)
+        sent.update(jobs)
+    return pool
+
+
+def _raising(stream: Stream) -> Iterator[Any]:
+    for item in stream.items:
+        if type(item) is Stopped and item.error is not None:
+            raise item.error
+        yield item
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Outcomes(Unary):
+    """For each input, the result of the whole trip, or where it stopped."""
+
+    errand: _Errand
+
+    name = "window"
+    transparent = True
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        window = Window(ctx.open(self.source, mark), self.errand, self.errand.trip.placement.scheduled_tasks)
+        self.errand.window = window
+        ctx.on_interrupt(window.interrupt)
+        ctx.on_close(window.close)
+        return Cursor(window.items(), window.position, window.skip, window.trace)
+
+
+class _Errand:
+    window: Window
+
+    def __init__(self, trip: Trip, ctx: Context) -> None:
+        assert trip.job is not None
+        self.trip, self._ctx, self._job = trip, ctx, trip.job
+        self._kernel: Kernel = trip.job.fn  # type: ignore[assignment]
+        self._keys = [ctx.key(stage.node) if stage.draws else 0 for stage in trip.calling]
+        self._batched = any(isinstance(stage, Batch) for stage in trip.stages)
+        self._pool: Pool | None = None
+        self.most_per_chunk = 1 if isinstance(self._kernel, AsyncKernel) else CHUNK_ITEMS
+        self.deciding_steps = 0
+        self._unwanted_until = 0
+
+    @property
+    def pool(self) -> Pool:
+        if self._pool is None:
+            self._pool = start_pool(self._ctx.run, [self.trip])
+        return self._pool
+
+    def skip(self, stream: Stream, n: int) -> int:
+        if self.deciding_steps in (0, len(self._kernel.steps)):
+            return stream.skip(n)
+        for done in range(n):
+            # An input gives one output at most, so this many more will be skipped or dropped, and need no decoding.
+            self._unwanted_until = self.window.given + n - done
+            if not stream.skip(1):
+                return done
+        return n
+
+    def send(self, items: list[Any], traces: list[Trace], end: int) -> Ticket:
+        members = None
+        if self._batched:
+            members = [[trace[0] for _, trace in batch] for batch in items]
+            items = [[item for item, _ in batch] for batch in items]
+        steps = self.deciding_steps if end <= self._unwanted_until else len(self._kernel.steps)
+        return self.pool.submit(self._job, Work(items, [trace[0] for trace in traces], members, self._keys, steps))
+
+    def receive(self, results: list[Any], items: list[Any], traces: list[Trace]) -> list[Any]:
+        if Halt in map(type, results):
+            for at, result in enumerate(results):
+                if type(result) is Halt:
+                    results[at] = self._stopped(result, items[at], traces[at])
+        return results
+
+    def _stopped(self, halt: Halt, item: Any, trace: Trace) -> Any:
+        step = self._kernel.steps[halt.step]
+        if halt.too_long is not None:
+            return _lazily(step.call, *halt.too_long)
+        if halt.caught is None:
+            return Stopped(halt.step)
+        if halt.member is not None:
+            item, trace = item[halt.member]
+        return Stopped(halt.step, blame(halt.caught.restore(), step.label, locate(trace, item)))
+
+    def explain(self, lost: Lost, item: Any, trace: Trace) -> Exception:
+        known = lost.element is not None and not lost.unsendable
+        if known and self._batched and lost.step < self._kernel.batch_at:
+            item, trace = next((pair for pair in item if pair[1][0] == lost.number), (None, trace))
+        label = self._kernel.steps[lost.step].label if known else self.trip.label
+        if lost.timed_out:
+            advice = "Find out why the function hangs on this item, or raise timeout."
+        elif lost.unsendable:
+            advice = "Keep such items in the calling process with map(fn, inline=True), or use threadpool_map."
+        else:
+            advice = "Run the function on this item with workers=0 to see why, or filter the item out."
+        return WorkerError(f"{label}, on {locate(trace, item)}, {lost.reason}.\n{advice}")
+
+
+def _lazily(fn: Any, item: Any) -> Iterator[Any]:
+    yield from fn(item)

@@ -1,0 +1,196 @@
+"""The ordered, bounded window between a stream and a pool."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from feedline.core.errors import FeedlineError
+from feedline.core.events import reading
+from feedline.core.haul import Haul, may_read_ahead
+from feedline.core.marks import Position
+from feedline.core.stream import Stream
+from feedline.core.traces import Trace
+from feedline.workers.pool import Lost, Pool, Ticket
+
+CHUNK_SECONDS = 0.01
+"""Long enough to drown the hand-over, and short enough that no worker is left idle at the end of a pass."""
+CHUNK_BYTES = 4 * 2**20
+CHUNK_ITEMS = 1024
+CHUNKS_PER_WORKER = 3
+
+
+class Errand(Protocol):
+    """The work that a window has done, which it knows nothing about."""
+
+    most_per_chunk: int
+
+    @property
+    def pool(self) -> Pool: ...
+
+    def send(self, items: list[Any], traces: list[Trace], end: int) -> Ticket:
+        """Submit some items. `end` is the stream's count after the last."""
+
+    def receive(self, results: list[Any], items: list[Any], traces: list[Trace]) -> list[Any]: ...
+
+    def explain(self, lost: Lost, item: Any, trace: Trace) -> Exception: ...
+
+
+class _Chunk:
+    __slots__ = ("before", "given", "haul", "results", "ticket")
+
+    def __init__(self, haul: Haul, before: Position) -> None:
+        self.haul, self.before = haul, before
+        self.given = 0
+        self.ticket: Ticket | None = None
+        self.results: deque[Any] = deque()
+
+
+class Window:
+    def __init__(self, stream: Stream, errand: Errand, scheduled_tasks: int | None) -> None:
+        self._input, self._errand = stream, errand
+        self._limit = scheduled_tasks or sys.maxsize
+        self._chunks: deque[_Chunk] = deque()
+        self._current: _Chunk | None = None
+        """The chunk that the last output came from, unless the input stands where the consumer does."""
+        self._next_start: Position | None = None
+        self._size = 1
+        self._in_flight = 0
+        self._exhausted = self._congested = self._stopped = False
+
+    @property
+    def given(self) -> int:
+        """The number of outputs since the start of the pass."""
+        if (chunk := self._current) is None:
+            return self.position().count
+        return chunk.before.count + chunk.given
+
+    def position(self) -> Position:
+        if (chunk := self._current) is None:
+            return self._chunks[0].before if self._chunks else self._input.position()
+        return (chunk.haul.after if chunk.given == len(chunk.haul.items) else None) or chunk.before
+
+    def trace(self) -> Trace:
+        if (chunk := self._current) is None:
+            return self._input.trace()
+        return chunk.haul.traces[chunk.given - 1 if self._chunks or not self._exhausted else -1]
+
+    def _fill(self) -> None:
+        chunks, pool = self._chunks, self._errand.pool
+        added = 0
+        while not self._exhausted:
+            size = max(1, min(self._size, self._limit // (2 * pool.size)))
+            if chunks:
+                no_room = self._in_flight + size > self._limit
+                enough = self._limit == sys.maxsize and len(chunks) >= CHUNKS_PER_WORKER * pool.size
+                # With a slow input, a result that is ready should not wait for the whole window to fill.
+                ready = added >= 2 and chunks[0].ticket is not None and chunks[0].ticket.done()
+                if no_room or enough or ready or self._congested or not may_read_ahead(self._input):
+                    return
+            elif self._congested or not may_read_ahead(self._input):
+                size = 1
+            before = self._next_start or self._input.position()
+            haul = Haul(self._input, size, demanded=not chunks and not reading.ahead)
+            self._next_start, self._exhausted, self._congested = haul.after, haul.after is None, haul.congested
+            chunk = _Chunk(haul, before)
+            chunks.append(chunk)
+            self._in_flight += len(haul.items)
+            self._send(chunk)
+            added += 1
+
+    def _send(self, chunk: _Chunk) -> None:
+        haul, start = chunk.haul, chunk.given
+        chunk.ticket = None
+        if start < len(haul.items):
+            end = len(haul.items)
+            chunk.ticket = self._errand.send(haul.items[start:], haul.traces[start:end], chunk.before.count + end)
+        if self._stopped:
+            raise FeedlineError("The run was closed while it was being read.")
+
+    def _receive(self, chunk: _Chunk) -> None:
+        haul = chunk.haul
+        while (ticket := chunk.ticket) is not None:
+            try:
+                results = ticket.result()
+            except Lost as lost:
+                # The items before the one to blame are as good as they would be with no workers.
+                at = chunk.given + (lost.element or 0)
+                haul.error = self._errand.explain(lost, haul.items[at], haul.traces[at])
+                haul.after = None
+                del haul.items[at:]
+                self._send(chunk)
+            else:
+                chunk.ticket = None
+                chunk.results.extend(
+                    self._errand.receive(results, haul.items[chunk.given :], haul.traces[chunk.given :])
+                )
+                self._resize(len(results), ticket)
+
+    def _resize(self, items: int, ticket: Ticket) -> None:
+        fit = min(CHUNK_SECONDS / max(ticket.seconds, 1e-9), CHUNK_BYTES / max(ticket.nbytes, 1))
+        self._size = max(1, min(int(items * fit), 2 * self._size, self._errand.most_per_chunk))
+
+    def _finish(self, chunk: _Chunk) -> None:
+        """Take a chunk whose items have all been given out of the window, and meet what came after them."""
+        self._chunks.popleft()
+        self._in_flight -= len(chunk.haul.items)
+        if chunk.haul.after is None:
+            chunk.haul.reach(chunk.given)
+            if chunk.haul.error is not None:
+                raise chunk.haul.error
+            self._current = chunk
+
+    def items(self) -> Iterator[Any]:
+        chunks = self._chunks
+        while True:
+            if chunks and chunks[0].given == len(chunks[0].haul.items):
+                self._finish(chunks[0])
+                continue
+            self._fill()
+            if not chunks:
+                return
+            chunk = chunks[0]
+            self._receive(chunk)
+            results, effects = chunk.results, chunk.haul.effects
+            while results:
+                if effects:
+                    chunk.haul.reach(chunk.given)
+                chunk.given += 1
+                self._current = chunk
+                yield results.popleft()
+
+    def skip(self, n: int) -> int:
+        done = 0
+        while done < n and self._chunks:
+            chunk = self._chunks[0]
+            if chunk.given == len(chunk.haul.items):
+                self._finish(chunk)
+                continue
+            for _ in range(min(n - done, len(chunk.haul.items) - chunk.given)):
+                chunk.haul.reach(chunk.given)
+                chunk.given += 1
+                done += 1
+                if chunk.results:
+                    chunk.results.popleft()
+            self._current = chunk
+            if chunk.ticket is not None:
+                # Sent again without the skipped items, any of which might be one that hangs or kills its worker.
+                chunk.ticket.cancel()
+                self._send(chunk)
+        if done < n and not self._exhausted:
+            done += self._input.skip(n - done)
+            self._current = self._next_start = None
+        return done
+
+    def interrupt(self) -> None:
+        self._stopped = True
+        for chunk in list(self._chunks):
+            if (ticket := chunk.ticket) is not None:
+                ticket.cancel()
+
+    def close(self) -> None:
+        self.interrupt()
+        for chunk in self._chunks:
+            chunk.results.clear()

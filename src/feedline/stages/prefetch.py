@@ -1,0 +1,191 @@
+"""`prefetch`: a thread that reads the input ahead of the consumer."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.buffers import BufferSpec, size_of
+from feedline.core.context import Context
+from feedline.core.errors import FeedlineError
+from feedline.core.events import reading
+from feedline.core.haul import Haul, may_read_ahead
+from feedline.core.indices import Indices
+from feedline.core.marks import Position
+from feedline.core.stage import Length, Share, Splitter, Stage, Unary
+from feedline.core.stream import Cursor, Stream
+from feedline.core.traces import Trace
+
+_JOIN_SECONDS = 5.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prefetch(Unary):
+    buffer: BufferSpec
+
+    name = "prefetch"
+    transparent = True
+    itemwise = True
+    reads_in_background = True
+
+    @property
+    def label(self) -> str:
+        in_bytes = f", max_bytes={self.buffer.max_bytes}" if self.buffer.max_bytes else ""
+        return f"prefetch({self.buffer.buffer_size}{in_bytes})"
+
+    @property
+    def indexed(self) -> bool:
+        return self.source.indexed
+
+    def length(self, share: Share) -> Length:
+        return self.source.length(share)
+
+    def take(self, indices: Indices) -> Stage:
+        return self.over(self.source.take(indices))
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        reader = _Reader(ctx.open(self.source, mark, owned=False), self.buffer)
+        ctx.on_interrupt(reader.interrupt)
+        ctx.on_close(reader.close)
+        return Cursor(reader.items(), reader.position, reader.skip, reader.trace)
+
+
+class _Reader:
+    """Each item travels with the position after it, so the consumer's position is known however far ahead this is."""
+
+    def __init__(self, stream: Stream, spec: BufferSpec) -> None:
+        self._input = stream
+        self._max_items, self._max_bytes = spec.buffer_size or sys.maxsize, spec.max_bytes
+        self.held: deque[tuple[Haul, int]] = deque()
+        self._nbytes = 0
+        self._changed = threading.Condition(threading.Lock())
+        self._thread: threading.Thread | None = None
+        self._reached: tuple[Position, Trace] | None = None
+        """Where the consumer stands, when the input is ahead of it."""
+        self._crash: BaseException | None = None
+        self._waiting = self._demanded = self._congested = False
+        self._pulling = self._paused = self._stopped = self._exhausted = self._ended = self._abandoned = False
+
+    def position(self) -> Position:
+        return self._input.position() if self._reached is None else self._reached[0]
+
+    def trace(self) -> Trace:
+        return self._input.trace() if self._reached is None else self._reached[1]
+
+    def _should_pull(self) -> bool:
+        if self._paused:
+            return False
+        if self._waiting and not self.held:
+            return True
+        full = len(self.held) >= self._max_items or (self._max_bytes is not None and self._nbytes >= self._max_bytes)
+        return not full and not self._congested and may_read_ahead(self._input)
+
+    def _read(self) -> None:
+        changed = self._changed
+        try:
+            while not self._exhausted:
+                with changed:
+                    changed.wait_for(lambda: self._stopped or self._should_pull())
+                    if self._stopped:
+                        return
+                    self._pulling, demanded = True, self._waiting and self._demanded and not self.held
+                haul = Haul(self._input, 1, demanded=demanded)
+                size = size_of(haul.items) if self._max_bytes else 0
+                with changed:
+                    self.held.append((haul, size))
+                    self._nbytes += size
+                    self._pulling, self._congested, self._exhausted = False, haul.congested, haul.after is None
+                    changed.notify_all()
+                del haul
+        except BaseException as error:
+            self._crash = error
+        finally:
+            with changed:
+                self._pulling, self._exhausted = False, True
+                changed.notify_all()
+            if self._abandoned:
+                self._input.close()
+
+    def _next(self) -> Haul:
+        if self._thread is None:
+            self._reached = self._input.position(), self._input.trace()
+            self._thread = threading.Thread(target=self._read, name="feedline prefetch", daemon=True)
+            self._thread.start()
+        with self._changed:
+            if not self.held:
+                self._waiting, self._demanded, self._paused = True, not reading.ahead, False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self.held or self._stopped or self._exhausted)
+                self._waiting = False
+            if self._stopped or not self.held:
+                raise self._crash or FeedlineError("The run was closed while it was being read.")
+            haul, size = self.held.popleft()
+            self._nbytes -= size
+            self._changed.notify_all()
+        return haul
+
+    def _take(self) -> list[Any]:
+        """The next item in a list, or an empty list at the end."""
+        if self._ended:
+            return []
+        haul = self._next()
+        if haul.effects:
+            haul.reach(0)
+        if haul.congested:
+            reading.congested = True
+        if haul.error is not None:
+            raise haul.error
+        assert self._reached is not None
+        self._reached, self._ended = (haul.after or self._reached[0], haul.traces[0]), haul.ended
+        return haul.items
+
+    def items(self) -> Iterator[Any]:
+        while found := self._take():
+            yield found.pop()
+
+    def skip(self, n: int) -> int:
+        if self._thread is None:
+            return self._input.skip(n)
+        with self._changed:
+            self._paused = True
+            self._changed.wait_for(lambda: not self._pulling or self._stopped)
+        try:
+            done = 0
+            while done < n and (self.held or self._exhausted or self._stopped):
+                if not self._take():
+                    return done
+                done += 1
+            if done < n:
+                done += self._input.skip(n - done)
+                self._reached = self._input.position(), self._input.trace()
+            return done
+        finally:
+            with self._changed:
+                self._paused = False
+                self._changed.notify_all()
+
+    def interrupt(self) -> None:
+        self._stopped = True
+        # A signal handler or the garbage collector may get here on a thread that holds the lock.
+        if self._changed.acquire(timeout=1):
+            self._changed.notify_all()
+            self._changed.release()
+
+    def close(self) -> None:
+        self.interrupt()
+        self._input.ctx.interrupt()
+        thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(_JOIN_SECONDS)
+        self.held.clear()
+        # A thread that is stuck in a user's function cannot be stopped. It closes the input when it comes back.
+        self._abandoned = True
+        if thread is None or not thread.is_alive():
+            self._input.close()

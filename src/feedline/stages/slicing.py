@@ -1,0 +1,136 @@
+"""`header`, `skip` and `enumerate`: the stages that go by an item's number.
+
+After the split, item `k` of lane `l` has the number `k * lanes + l`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from feedline.core.context import Context
+from feedline.core.indices import Indices, Shift
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary
+from feedline.core.stream import Cursor, Stream
+from feedline.stages.cycle import surely_endless
+from feedline.stages.maps import below_maps
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Slice(Unary):
+    n: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}({self.n})"
+
+    @property
+    def indexed(self) -> bool:
+        return self.source.indexed
+
+    def shape(self) -> dict[str, Any]:
+        return {"n": self.n}
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+    def lowered(self) -> Stage:
+        return below_maps(self)
+
+    def own(self, share: Share) -> int:
+        """How many of the first `n` numbers fall to a lane."""
+        return len(range(share.lane, self.n, share.lanes))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Header(_Slice):
+    name = "header"
+
+    def length(self, share: Share) -> Length:
+        if (own := self.own(share)) == 0:
+            return 0
+        length = self.source.length(share)
+        if length is None or (length == ENDLESS and not surely_endless(self.source)):
+            return None
+        return min(own, length)
+
+    def take(self, indices: Indices) -> Stage:
+        return self.source.take(indices)
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream, limit = ctx.open(self.source, mark), self.own(ctx.share)
+
+        def items() -> Iterator[Any]:
+            count = stream.count
+            if count() < limit:
+                for item in stream.items:
+                    yield item
+                    if count() >= limit:
+                        return
+
+        return Cursor(items(), stream.position, lambda n: stream.skip(min(n, limit - stream.count())), stream.trace)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Skip(_Slice):
+    name = "skip"
+
+    def length(self, share: Share) -> Length:
+        length = self.source.length(share)
+        return None if length is None else max(0, length - self.own(share))
+
+    def take(self, indices: Indices) -> Stage:
+        return self.source.take(indices.then(Shift(self.n)))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream, first = ctx.open(self.source, mark), self.own(ctx.share)
+
+        def skip(n: int) -> int:
+            stream.skip(first - stream.count())
+            return stream.skip(n)
+
+        def items() -> Iterator[Any]:
+            skip(0)
+            yield from stream.items
+
+        return Cursor(items(), stream.position, skip, stream.trace)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Enumerate(Unary):
+    start: int = 0
+    numbers: Indices | None = None
+    """Where items are read out of order, the positions that they were read at."""
+
+    name = "enumerate"
+    transparent = True
+
+    @property
+    def indexed(self) -> bool:
+        return self.source.indexed
+
+    def length(self, share: Share) -> Length:
+        return self.source.length(share)
+
+    def take(self, indices: Indices) -> Stage:
+        return replace(self, source=self.source.take(indices), numbers=indices)
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream = ctx.open(self.source, mark)
+        if self.numbers is None:
+            return Cursor(self._counted(stream, ctx.share), follows=stream)
+        return Cursor(self._looked_up(stream, ctx.open(self.numbers)), follows=stream)
+
+    def _counted(self, stream: Stream, share: Share = WHOLE) -> Iterator[tuple[int, Any]]:
+        count, lanes, offset = stream.count, share.lanes, self.start + share.lane - share.lanes
+        for item in stream.items:
+            yield count() * lanes + offset, item
+
+    def _looked_up(self, stream: Stream, numbers: Stream) -> Iterator[tuple[int, Any]]:
+        for item in stream.items:
+            numbers.skip(stream.count() - 1 - numbers.count())
+            yield next(numbers.items) + self.start, item
