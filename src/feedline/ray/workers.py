@@ -46,6 +46,8 @@ class RayWorkers:
 
 
 class _RayPool(RemotePool):
+    handover = 1e-3
+
     def __init__(self, size: int, timeout: float | None, startup_timeout: float, options: dict[str, Any]) -> None:
         super().__init__(size)
         self._settings = timeout, startup_timeout, options

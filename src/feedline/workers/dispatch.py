@@ -57,7 +57,7 @@ class Task(Promise):
         self._value: list[Any] = []
 
     def answer(self, succeeded: bool, unpack: Callable[[], Any], seconds: float, nbytes: int) -> None:
-        self.seconds, self.nbytes = seconds, nbytes
+        self.seconds, self.nbytes = seconds, max(self.nbytes, nbytes)
         self.succeed((succeeded, unpack))
 
     def blame(self, beacon: Iterable[int], cause: str, unplaced: int = 0) -> None:

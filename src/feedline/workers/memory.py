@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 #: The most segments that one side of a channel fills. They are made as needed.
-SLOTS = 16
+SLOTS = 32
 
 _MAP_FIXED = 0x10
 

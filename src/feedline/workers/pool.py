@@ -76,7 +76,10 @@ class Cancelled(Exception):
 
 
 class Ticket(Protocol):
-    """The claim to one payload's result. `seconds` (inside `fn`) and `nbytes` (0 if unknown) hold after `result()`."""
+    """The claim to one payload's result.
+
+    After `result()`, `seconds` is the time inside `fn`, and `nbytes` the larger of payload and result (0 if unknown).
+    """
 
     seconds: float
     nbytes: int
@@ -96,6 +99,8 @@ class Pool(Protocol):
     size: int
     restarts: int
     remote: bool
+    handover: float
+    """Roughly the seconds that one payload costs the caller, whatever its size. 0 if that is too little to plan for."""
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Serialise `jobs` now, so that errors come early, without waiting for workers. More jobs may follow."""

@@ -23,6 +23,7 @@ class RemotePool(abc.ABC):
     """
 
     remote = True
+    handover = 300e-6
 
     def __init__(self, size: int, initializer: Job | None = None, *, inherits: bool = False) -> None:
         self.size = checks.positive("size", size)
@@ -70,6 +71,7 @@ class RemotePool(abc.ABC):
             return task
         try:
             task.payload = Parcel(payload, reply=False)
+            task.nbytes = task.payload.nbytes
             task.classes = {token: self._definition(token, kind) for token, kind in task.payload.classes.items()}
         except Exception as error:
             task.fail(Lost.in_transit("cannot be pickled for a worker", error))

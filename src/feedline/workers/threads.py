@@ -28,6 +28,7 @@ class ThreadPool:
     """
 
     remote = False
+    handover = 0.0
 
     def __init__(self, size: int, timeout: float | None = None) -> None:
         self.size = checks.positive("size", size)

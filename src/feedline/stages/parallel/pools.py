@@ -6,34 +6,41 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from feedline.core import checks
+from feedline.stages.parallel.tuning import ThreadTuner, Tuner
+from feedline.workers.cpus import usable_cpus
 
 if TYPE_CHECKING:
     from feedline.workers.pool import Pool, PoolSpec
 
 StartMethod = Literal["spawn", "fork"]
+Size = int | Literal["auto"] | None
+
+_FIRST_AUTO_SIZE = 4
+
+
+def _first_size(size: Size, default: int) -> int:
+    return min(_FIRST_AUTO_SIZE, usable_cpus()) if size == "auto" else size or default
 
 
 @dataclass(frozen=True)
 class Threads:
-    size: int | None
+    size: Size
 
     def create(self, timeout: float | None) -> Pool:
-        from feedline.workers.cpus import usable_cpus
         from feedline.workers.threads import ThreadPool
 
-        return ThreadPool(self.size or min(32, usable_cpus() + 4), timeout)
+        return ThreadPool(_first_size(self.size, min(32, usable_cpus() + 4)), timeout)
 
 
 @dataclass(frozen=True)
 class Processes:
-    size: int | None
+    size: Size
     start_method: StartMethod = "spawn"
 
     def create(self, timeout: float | None) -> Pool:
-        from feedline.workers.cpus import usable_cpus
         from feedline.workers.processes import ProcessPool
 
-        return ProcessPool(self.size or usable_cpus(), timeout, self.start_method)
+        return ProcessPool(_first_size(self.size, usable_cpus()), timeout, self.start_method)
 
 
 @dataclass(frozen=True)
@@ -54,20 +61,31 @@ class Placement:
     scheduled_tasks: int | None = None
     """The most items in flight. With `None`, a few chunks for each worker."""
 
+    def tuner(self, pool: Pool) -> Tuner | None:
+        """What adjusts the pool's size, if that is "auto"."""
+        if not isinstance(self.spec, Threads | Processes) or self.spec.size != "auto":
+            return None
+        cpus = usable_cpus()
+        if isinstance(self.spec, Threads):
+            return ThreadTuner(pool, self.scheduled_tasks or cpus, cpus)
+        return Tuner(pool, min(cpus, self.scheduled_tasks or cpus))
+
 
 def own_pool(
     kind: Literal["threads", "processes", "coroutines"],
     scheduled_tasks: int,
-    max_workers: int | Literal["auto"] | None,
+    max_workers: Size,
     start_method: StartMethod = "spawn",
 ) -> Placement:
     """Check the arguments of `threadpool_map`, `processpool_map` or `async_map`."""
     scheduled_tasks = checks.positive("scheduled_tasks", scheduled_tasks)
-    size = None if max_workers is None else checks.positive("max_workers", max_workers)
+    size = max_workers
+    if size is not None and not _is_auto("max_workers", size):
+        size = checks.positive("max_workers", size)
     if kind == "threads":
         return Placement(Threads(size), scheduled_tasks)
     if kind == "coroutines":
-        return Placement(Coroutines(size or scheduled_tasks), scheduled_tasks)
+        return Placement(Coroutines(size if isinstance(size, int) else scheduled_tasks), scheduled_tasks)
     return Placement(Processes(size, checks.one_of("start_method", start_method, ("spawn", "fork"))), scheduled_tasks)
 
 
@@ -76,5 +94,11 @@ def loader_pool(workers: int | Literal["auto"] | PoolSpec, start_method: StartMe
     checks.one_of("start_method", start_method, ("spawn", "fork"))
     if hasattr(workers, "create"):
         return Placement(workers)  # type: ignore[arg-type]
-    size = checks.non_negative("workers", workers)
+    size: Size = "auto" if _is_auto("workers", workers) else checks.non_negative("workers", workers)
     return Placement(Processes(size, start_method)) if size else None
+
+
+def _is_auto(name: str, value: object) -> bool:
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f'{name} must be an integer or "auto", not {value!r}.')
+    return isinstance(value, str)

@@ -19,6 +19,7 @@ from feedline.stages.batch import Batch
 from feedline.stages.maps import Filter, Map, Stopped
 from feedline.stages.parallel.kernel import AsyncKernel, Halt, Kernel, Work
 from feedline.stages.parallel.pools import Coroutines, Placement
+from feedline.stages.parallel.tuning import Tuner
 from feedline.stages.parallel.window import CHUNK_ITEMS, Window
 from feedline.stages.skipping import SkipErrors
 from feedline.workers.pool import Job, Lost, Pool, Ticket
@@ -112,6 +113,7 @@ class _Errand:
         self._keys = [ctx.key(stage.node) if stage.draws else 0 for stage in trip.calling]
         self._batched = any(isinstance(stage, Batch) for stage in trip.stages)
         self._pool: Pool | None = None
+        self.tuner: Tuner | None = None
         self.most_per_chunk = 1 if isinstance(self._kernel, AsyncKernel) else CHUNK_ITEMS
         self.deciding_steps = 0
         self._unwanted_until = 0
@@ -119,7 +121,9 @@ class _Errand:
     @property
     def pool(self) -> Pool:
         if self._pool is None:
-            self._pool = start_pool(self._ctx.run, [self.trip])
+            run, placement = self._ctx.run, self.trip.placement
+            self._pool = pool = start_pool(run, [self.trip])
+            self.tuner = run.resources.get((placement, "tuner"), lambda: placement.tuner(pool))
         return self._pool
 
     def skip(self, stream: Stream, n: int) -> int:

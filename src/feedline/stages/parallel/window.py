@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any, Protocol
 
 from feedline.core.errors import FeedlineError
@@ -13,19 +14,26 @@ from feedline.core.haul import Haul, may_read_ahead
 from feedline.core.marks import Position
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
-from feedline.workers.pool import Lost, Pool, Ticket
+from feedline.stages.parallel.tuning import Tuner
+from feedline.workers.pool import Cancelled, Lost, Pool, Ticket
 
 CHUNK_SECONDS = 0.01
 """Long enough to drown the hand-over, and short enough that no worker is left idle at the end of a pass."""
+LONGEST_CHUNK_SECONDS = 0.5
+HANDOVER_SHARE = 0.03
+"""How much of the caller's time hand-overs may take. One caller serves all workers, so more need longer chunks."""
 CHUNK_BYTES = 4 * 2**20
 CHUNK_ITEMS = 1024
 CHUNKS_PER_WORKER = 3
+
+_CLOSED = "The run was closed while it was being read."
 
 
 class Errand(Protocol):
     """The work that a window has done, which it knows nothing about."""
 
     most_per_chunk: int
+    tuner: Tuner | None
 
     @property
     def pool(self) -> Pool: ...
@@ -39,11 +47,13 @@ class Errand(Protocol):
 
 
 class _Chunk:
-    __slots__ = ("before", "given", "haul", "results", "ticket")
+    __slots__ = ("before", "given", "haul", "results", "singly", "ticket")
 
     def __init__(self, haul: Haul, before: Position) -> None:
         self.haul, self.before = haul, before
         self.given = 0
+        self.singly = False
+        """Its items go one at a time, to find the one that a failure of the whole was due to."""
         self.ticket: Ticket | None = None
         self.results: deque[Any] = deque()
 
@@ -104,32 +114,49 @@ class Window:
         haul, start = chunk.haul, chunk.given
         chunk.ticket = None
         if start < len(haul.items):
-            end = len(haul.items)
-            chunk.ticket = self._errand.send(haul.items[start:], haul.traces[start:end], chunk.before.count + end)
+            end = start + 1 if chunk.singly else len(haul.items)
+            chunk.ticket = self._errand.send(haul.items[start:end], haul.traces[start:end], chunk.before.count + end)
         if self._stopped:
-            raise FeedlineError("The run was closed while it was being read.")
+            raise FeedlineError(_CLOSED)
 
     def _receive(self, chunk: _Chunk) -> None:
         haul = chunk.haul
+        if chunk.ticket is None and not chunk.results:
+            self._send(chunk)
         while (ticket := chunk.ticket) is not None:
+            began = perf_counter()
             try:
                 results = ticket.result()
             except Lost as lost:
-                # The items before the one to blame are as good as they would be with no workers.
-                at = chunk.given + (lost.element or 0)
-                haul.error = self._errand.explain(lost, haul.items[at], haul.traces[at])
-                haul.after = None
-                del haul.items[at:]
+                self._narrow(chunk, lost)
                 self._send(chunk)
+            except Cancelled:
+                raise FeedlineError(_CLOSED) from None
             else:
-                chunk.ticket = None
+                chunk.ticket, waited = None, perf_counter() - began
                 chunk.results.extend(
                     self._errand.receive(results, haul.items[chunk.given :], haul.traces[chunk.given :])
                 )
                 self._resize(len(results), ticket)
+                if (tuner := self._errand.tuner) is not None:
+                    tuner.observe(len(results), ticket.seconds, waited)
+
+    def _narrow(self, chunk: _Chunk, lost: Lost) -> None:
+        """Cut a chunk off at the item to blame. Those before it are as good as they would be with no workers."""
+        haul = chunk.haul
+        if lost.element is None and not (lost.timed_out or chunk.singly) and len(haul.items) - chunk.given > 1:
+            chunk.singly = True
+            return
+        at = chunk.given + (lost.element or 0)
+        haul.error = self._errand.explain(lost, haul.items[at], haul.traces[at])
+        haul.after = None
+        self._in_flight -= len(haul.items) - at
+        del haul.items[at:]
 
     def _resize(self, items: int, ticket: Ticket) -> None:
-        fit = min(CHUNK_SECONDS / max(ticket.seconds, 1e-9), CHUNK_BYTES / max(ticket.nbytes, 1))
+        pool = self._errand.pool
+        seconds = min(max(CHUNK_SECONDS, pool.size * pool.handover / HANDOVER_SHARE), LONGEST_CHUNK_SECONDS)
+        fit = min(seconds / max(ticket.seconds, 1e-9), CHUNK_BYTES / max(ticket.nbytes, 1))
         self._size = max(1, min(int(items * fit), 2 * self._size, self._errand.most_per_chunk))
 
     def _finish(self, chunk: _Chunk) -> None:
