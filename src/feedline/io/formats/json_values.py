@@ -1,0 +1,66 @@
+"""Parsing one JSON value as Python's `json` would, at msgspec's speed, and within a bound on nesting."""
+
+import gc
+import json
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+MAX_DEPTH = 256
+
+
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"the JSON is nested more than {MAX_DEPTH} levels deep")
+
+
+@cache
+def fast_parser() -> Callable[[bytes | str], Any]:
+    """msgspec's parser. It refuses a little that `json` writes: NaN, infinities and lone surrogates."""
+    import msgspec
+
+    return msgspec.json.Decoder().decode
+
+
+def parse(text: bytes | str) -> Any:
+    """Parse a whole value, or raise `ValueError`."""
+    try:
+        try:
+            value = fast_parser()(text)
+        except ValueError:
+            value = json.loads(text)
+    except RecursionError:
+        raise TooDeep from None
+    if len(text) > 2 * MAX_DEPTH and too_deep([value]):
+        raise TooDeep
+    return value
+
+
+def describe_invalid(text: str, at: int, why: str) -> str:
+    """Say what is wrong at `at`, in the words of whoever edited the file where the slip is a common one."""
+    before, after = text[max(0, at - 200) : at].rstrip(), text[at : at + 200].lstrip()
+    if after.startswith("```"):
+        why = "a Markdown fence"
+    elif after.startswith(("//", "/*", "#")):
+        why = "a comment"
+    elif after.startswith(("'", "True", "False", "None")):
+        why = "Python's notation: write it with json.dumps"
+    elif before.endswith(",") and after.startswith(("]", "}")):
+        why = "a comma before a closing bracket"
+    return f"not valid JSON ({why.removesuffix(' at')}): {excerpt(text, at)}"
+
+
+def excerpt(text: str, at: int) -> str:
+    return repr(text[max(0, at - 20) : at + 20])
+
+
+def too_deep(values: list[Any]) -> bool:
+    """Whether a parsed value nests past the limit.
+
+    The parsers' own limit moves with the Python version and the caller's stack, so it would not give one stream.
+    """
+    for _ in range(MAX_DEPTH):
+        # The collector lists the children of all lists and dicts on a level in one call.
+        if not (values := gc.get_referents(*values)):
+            return False
+    return any(isinstance(value, list | dict) for value in values)

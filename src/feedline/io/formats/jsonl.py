@@ -1,0 +1,74 @@
+"""JSON Lines: one JSON value on each line."""
+
+import io
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from feedline.core.errors import DataError
+from feedline.io.formats.format import Block, Position
+from feedline.io.formats.json_values import describe_invalid, fast_parser, parse, too_deep
+from feedline.io.formats.text import BOM, Text, TextFormat
+from feedline.io.source import NEXT_RECORD, Source
+
+# Files joined by `cat` have marks in the middle, DOS tools end a file with Ctrl-Z, and RFC 7464 starts lines with RS.
+PADDING = f" \t\r\n\x1a\x1e{BOM}"
+_BLANK = object()
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonLines(TextFormat):
+    """The value on each line that is not blank."""
+
+    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+        text = Text(source, self.max_record_bytes)
+        line = start[1]
+        for offset, data in text.chunks(start[0], stop):
+            places = text.places((offset, line), data)
+            if (items := _parse_at_once(text, data)) is not None:
+                yield places.block(items)
+            else:
+                items = [parse_line(text, raw, partial(places.describe, i)) for i, raw in enumerate(text.split(data))]
+                kept = [index for index, item in enumerate(items) if item is not _BLANK]
+                yield places.block(items, may_be_damaged=True).only(kept)
+            line += len(items) if line else 0
+
+    def first_record(self, data: bytes, name: str) -> Any:
+        if self.encoding is None:
+            with suppress(ValueError):
+                return fast_parser()(data)
+        return next(self.records(io.BytesIO(data), name))
+
+
+def _parse_at_once(text: Text, data: bytes) -> list[Any] | None:
+    """Parse a chunk with nothing odd in it, or return None."""
+    if len(data) > text.limit or text.cr_ends_lines or text.encoding != "utf-8":
+        return None
+    try:
+        items = list(map(fast_parser(), io.BytesIO(data)))
+    except (ValueError, RecursionError):
+        return None
+    return None if too_deep(items) else items
+
+
+def parse_line(text: Text, raw: bytes, place: Callable[[], str]) -> Any:
+    """Return the value on one line, or the `DataError` that describes it."""
+    line = text.decode(raw, place)
+    if isinstance(line, DataError):
+        return line
+    if not (value := line.strip(PADDING)):
+        return _BLANK
+    try:
+        return parse(value)
+    except json.JSONDecodeError as error:
+        spans_lines = value[-1] in "[{," and value[0] in "[{"
+        return text.source.fault(
+            place(),
+            describe_invalid(value, error.pos, error.msg),
+            f"If the file is one JSON document, use read_json. {NEXT_RECORD}" if spans_lines else NEXT_RECORD,
+        )
+    except ValueError as error:
+        return text.source.fault(place(), str(error))

@@ -1,0 +1,120 @@
+"""Tar archives, as files and as WebDataset samples."""
+
+import io
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from feedline.core.errors import DataError
+from feedline.io.formats.format import Block, Format, Position, arrive, false_boundary, in_blocks
+from feedline.io.formats.tar_members import HEADER_BYTES, CutMember, Member, members, members_near
+from feedline.io.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tar(Format):
+    """Each regular file as `(path, bytes)`."""
+
+    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+        if start[0] and source.seekable and start[0] == source.size():
+            return iter(())  # No member starts in this lane's part.
+        return in_blocks(self.group(source, members(source, start[0], self.max_record_bytes), stop))
+
+    def first_record(self, data: bytes, name: str) -> Any:
+        source = Source(io.BytesIO(data + bytes(2 * HEADER_BYTES)), name, seekable=True)
+        return next(self.group(source, members(source, 0, self.max_record_bytes), None))[2]
+
+    def group(self, source: Source, found: Iterator[Member], stop: int | None) -> Iterator[tuple[int, int, Any]]:
+        """Make records of members, each with its offset and size."""
+        for offset, size, name, data in found:
+            if arrive(source, offset, stop):
+                return
+            record = data if type(data) is DataError else (member_path(source.name, name), data)
+            yield offset, size + HEADER_BYTES, record
+        _check_not_passed(source, stop)
+
+    def boundary(self, source: Source, part: int, whole: int) -> int:
+        size = source.size()
+        return next((offset for offset, *_ in islice(members_near(source, size * part // whole), 1, None)), size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WebDataset(Tar):
+    """Neighbouring members whose names agree up to the first dot of the base name, as one dict by extension."""
+
+    def group(self, source: Source, found: Iterator[Member], stop: int | None) -> Iterator[tuple[int, int, Any]]:
+        url = source.name
+        current = None
+        sample: dict[str, Any] | None = None
+        first = total = 0
+        try:
+            for offset, size, name, data in found:
+                key, _, extension = name.partition(".")
+                if not (key and extension) or "/" in extension or key[0] == "_" or key[-1] == "/":
+                    key, extension = split_name(name)
+                    if not key:
+                        continue
+                if key != current:
+                    if sample is not None:
+                        yield first, total, sample
+                    if stop is not None and arrive(source, offset, stop):
+                        return
+                    current, first, total = key, offset, 0
+                    sample = {"__key__": key, "__url__": url}
+                elif sample is None:
+                    continue
+                extension = extension.lower()
+                if extension in sample:
+                    data = source.fault(f"byte {offset:,}", f"sample {key} has a second member {name}")
+                if type(data) is DataError:
+                    sample = None
+                    yield first, total, data
+                else:
+                    sample[extension] = data
+                    total += size + HEADER_BYTES
+        except CutMember as cut:
+            # After any other fault there is no telling whether the sample had more members, so it is held back.
+            if sample is not None and split_name(cut.name)[0] not in (current, ""):
+                yield first, total, sample
+            raise DataError(*cut.args) from None
+        if sample is not None:
+            yield first, total, sample
+        _check_not_passed(source, stop)
+
+    def boundary(self, source: Source, part: int, whole: int) -> int:
+        size = source.size()
+        current = ""
+        for offset, _, name, _ in islice(members_near(source, size * part // whole), 1, None):
+            key = split_name(name)[0]
+            if current and key and key != current:
+                return offset
+            current = current or key
+        return size
+
+
+def _check_not_passed(source: Source, stop: int | None) -> None:
+    """At the end of the archive, the next lane must not have found a member to start from."""
+    if stop is not None and stop < source.size():
+        raise false_boundary(source, stop)
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Return a member's key and extension. The key is empty for members that belong to no sample.
+
+    Those are names without an extension, `__metadata__`, and hidden files such as the `._x.jpg` that macOS adds.
+    """
+    folder, slash, base = name.rpartition("/")
+    stem, _, extension = base.partition(".")
+    top = name.partition("/")[0]
+    if not (stem and extension) or (len(top) >= 4 and top.startswith("__") and top.endswith("__")):
+        return "", ""
+    return folder + slash + stem, extension
+
+
+def member_path(archive: str, name: str) -> str:
+    """Join the names so that the result lies below the archive's, even if the member's is absolute or has `..`."""
+    if ".." in name or "./" in name or "//" in name or name.startswith("/"):
+        name = posixpath.normpath("/" + name.replace("\\", "/")).lstrip("/")
+    return f"{archive}/{name}"

@@ -1,0 +1,107 @@
+"""The stages behind `files` and the readers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+from feedline.core.context import Context
+from feedline.core.indices import Indices
+from feedline.core.skips import SkipPolicy
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary
+from feedline.core.stream import Cursor
+from feedline.io.formats.format import Format
+from feedline.io.formats.whole import Whole
+from feedline.io.listing import Listing
+from feedline.io.reading.cursor import Reading
+from feedline.io.reading.opening import Storage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Files(Stage):
+    listing: Listing
+    storage_options: Mapping[str, Any] | None = None
+
+    name = "files"
+
+    @property
+    def label(self) -> str:
+        return f"files({self.listing})"
+
+    @property
+    def indexed(self) -> bool:
+        return True
+
+    def shape(self) -> dict[str, Any]:
+        return self.listing.shape()
+
+    def length(self, share: Share) -> Length:
+        return len(self.listing.paths)
+
+    def take(self, indices: Indices) -> Stage:
+        return replace(indices, table=self.listing.paths, made_at=self.made_at)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(Unary):
+    """The records of the files that its input names."""
+
+    title: str
+    format: Format
+    interleave: int = 1
+    policy: SkipPolicy | None = None
+    storage: Storage = field(default_factory=Storage)
+    sizes: Mapping[str, int | None] = field(default_factory=dict)
+    """What listings know, to save asking again."""
+    dealt: bool = False
+    """Takes all the paths, and reads its lane's part of them."""
+
+    name = "read"
+
+    @property
+    def label(self) -> str:
+        return f"{self.title}({f'interleave={self.interleave}' * (self.interleave > 1)})"
+
+    def shape(self) -> dict[str, Any]:
+        return {"reader": self.title, "interleave": self.interleave, **self.format.shape()}
+
+    @property
+    def _one_for_each(self) -> bool:
+        return isinstance(self.format, Whole) and self.policy is None
+
+    @property
+    def indexed(self) -> bool:
+        return self._one_for_each and self.source.indexed
+
+    def take(self, indices: Indices) -> Stage:
+        return self.over(self.source.take(indices))
+
+    def length(self, share: Share) -> Length:
+        paths = self.source.length(share)
+        return paths if self._one_for_each or paths == ENDLESS else None
+
+    def split(self, part: Splitter) -> Stage:
+        if self.source.pinned or isinstance(self.format, Whole):
+            return self.over(part(self.source))
+        return replace(self, source=AllPaths(self.source, made_at=self.made_at), dealt=True)
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        reading = Reading(ctx, self, mark)
+        return Cursor(chain.from_iterable(reading.runs()), reading.mark, origin=reading.origin)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AllPaths(Unary):
+    """Gives every lane the whole of its input, in the same order."""
+
+    name = "all paths"
+    transparent = True
+
+    def length(self, share: Share) -> Length:
+        return self.source.length(WHOLE)
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream = ctx.open(self.source, mark, share=WHOLE)
+        return Cursor(stream.items, follows=stream)

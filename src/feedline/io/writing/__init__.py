@@ -1,0 +1,1 @@
+"""Writing items as shards."""
