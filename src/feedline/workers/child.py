@@ -22,6 +22,7 @@ def main(parent: int, connection: int, permits: int, page: int, inherited: dict[
     try:
         confinement.end_with(parent)
         confinement.ignore_trainer_signals()
+        confinement.keep_freed_memory()
         if inherited is not None:
             confinement.limit_loaded_libraries()
         with contextlib.suppress(EOFError):

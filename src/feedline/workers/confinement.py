@@ -1,4 +1,4 @@
-"""What a new worker process does to be a good neighbour: signals, native threads, and ending with its parent."""
+"""What a new worker process does first: signals, native threads, memory, and ending with its parent."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ from collections.abc import Mapping
 TRAINER_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FOLLOW_OPENMP = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 _INDEPENDENT = ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OPENCV_FOR_THREADS_NUM", "RAYON_NUM_THREADS")
 
@@ -36,6 +37,16 @@ def limit_loaded_libraries() -> None:
             library.set_num_threads(1)
     if "torch" in sys.modules and "MKL_NUM_THREADS" in limits:
         sys.modules["torch"].set_num_threads(1)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse one batch's memory for the next. It would hand it back, and fault it in again page by page."""
+    tuned = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
+    if sys.platform == "linux" and not tuned and "glibc.malloc" not in os.environ.get("GLIBC_TUNABLES", ""):
+        with contextlib.suppress(OSError, AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+            mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def ignore_trainer_signals() -> None:

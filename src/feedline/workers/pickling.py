@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from feedline.workers import definitions
+from feedline.workers.stacks import Stack
 
 #: A smaller array is cheaper to copy than to map.
 LARGE_ARRAY = 32 * 1024
@@ -50,7 +51,9 @@ class Parcel:
             offset += len(piece)
         for array in self._arrays:
             offset = _aligned(offset)
-            _array(target[offset : offset + array.nbytes], array.dtype, array.shape, _order(array))[...] = array
+            place = _array(target[offset : offset + array.nbytes], array.dtype, array.shape, _order(array))
+            for index, part in enumerate(array.rows) if type(array) is Stack else [(..., array)]:
+                place[index] = part
             offset += array.nbytes
 
     def tobytes(self) -> bytes | bytearray:
@@ -128,6 +131,8 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is self._ndarray:
             return self._reduce_array(obj)
+        if kind is Stack:
+            return (_from_numpy, (Stack(obj.rows),)) if obj.as_tensor else self._reduce_array(obj)
         if kind is self._tensor:
             return _reduce_tensor(obj)
         if kind is FunctionType:
@@ -158,7 +163,7 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _order(array: Any) -> str:
-    return "F" if array.flags.fnc else "C"
+    return "F" if type(array) is not Stack and array.flags.fnc else "C"
 
 
 def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
@@ -195,4 +200,10 @@ def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], axes: list[int] | Non
     return tensor.detach().requires_grad_(requires_grad)
 
 
-_REBUILDERS = frozenset({_array, _tensor, definitions.resolve})
+def _from_numpy(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+_REBUILDERS = frozenset({_array, _tensor, _from_numpy, definitions.resolve})

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.core.buffers import size_of
+from feedline.stages.collate import Collate
 from feedline.stages.maps import Step
 from feedline.workers.failures import Caught
+from feedline.workers.stacks import deferring
 
 _MOST_PARTS = 65_536
 _MOST_BYTES = 128 * 2**20
@@ -23,6 +26,8 @@ class Work(NamedTuple):
     """For each step, the key of its random numbers."""
     steps: int
     """How many steps to run. Items that are being skipped need only those that may drop them."""
+    pickled: bool = False
+    """The results will be pickled."""
 
 
 class Halt(NamedTuple):
@@ -61,8 +66,21 @@ class Kernel:
         for step in self.steps:
             step.prepare()
 
+    @cached_property
+    def _calls(self) -> _Calls:
+        return [(index, step, step.call) for index, step in enumerate(self.steps)]
+
+    @cached_property
+    def _is_one_map(self) -> bool:
+        step = self.steps[0]
+        return len(self.steps) == 1 and not (step.random or step.filters or step.expands)
+
     def __call__(self, work: Work, beacon: MutableSequence[int]) -> list[Any]:
-        calls = [(index, step, step.call) for index, step in enumerate(self.steps[: work.steps])]
+        calls = self._calls[: work.steps]
+        if work.pickled and calls and isinstance(calls[-1][2], Collate):
+            calls[-1] = (*calls[-1][:2], deferring(calls[-1][2]))
+        if self._is_one_map and calls and work.members is None:
+            return _map(calls[0][2], work, beacon)
         each, whole = calls[: self.batch_at], calls[self.batch_at :]
         results = []
         for element, item in enumerate(work.items):
@@ -76,6 +94,19 @@ class Kernel:
 
 
 _Calls = list[tuple[int, Step, Callable[..., Any]]]
+
+
+def _map(call: Callable[..., Any], work: Work, beacon: MutableSequence[int]) -> list[Any]:
+    """The usual case on threads, where the loop's own time is taken from the caller."""
+    results: list[Any] = []
+    beacon[1] = 0
+    for element, item in enumerate(work.items):
+        beacon[0], beacon[2] = element, work.numbers[element]
+        try:
+            results.append(call(item))
+        except Exception as error:
+            results.append(Halt(0, Caught(error)))
+    return results
 
 
 def _through_batch(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from feedline.core.context import Context, Pass
@@ -17,10 +18,11 @@ from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace, blame, locate
 from feedline.stages.batch import Batch
 from feedline.stages.maps import Filter, Map, Stopped
+from feedline.stages.parallel.chunks import CHUNK_ITEMS
 from feedline.stages.parallel.kernel import AsyncKernel, Halt, Kernel, Work
 from feedline.stages.parallel.pools import Coroutines, Placement
 from feedline.stages.parallel.tuning import Tuner
-from feedline.stages.parallel.window import CHUNK_ITEMS, Window
+from feedline.stages.parallel.window import Window
 from feedline.stages.skipping import SkipErrors
 from feedline.workers.pool import Job, Lost, Pool, Ticket
 
@@ -112,19 +114,18 @@ class _Errand:
         self._kernel: Kernel = trip.job.fn  # type: ignore[assignment]
         self._keys = [ctx.key(stage.node) if stage.draws else 0 for stage in trip.calling]
         self._batched = any(isinstance(stage, Batch) for stage in trip.stages)
-        self._pool: Pool | None = None
-        self.tuner: Tuner | None = None
         self.most_per_chunk = 1 if isinstance(self._kernel, AsyncKernel) else CHUNK_ITEMS
         self.deciding_steps = 0
         self._unwanted_until = 0
 
-    @property
+    @cached_property
     def pool(self) -> Pool:
-        if self._pool is None:
-            run, placement = self._ctx.run, self.trip.placement
-            self._pool = pool = start_pool(run, [self.trip])
-            self.tuner = run.resources.get((placement, "tuner"), lambda: placement.tuner(pool))
-        return self._pool
+        return start_pool(self._ctx.run, [self.trip])
+
+    @cached_property
+    def tuner(self) -> Tuner | None:
+        placement = self.trip.placement
+        return self._ctx.run.resources.get((placement, "tuner"), lambda: placement.tuner(self.pool))
 
     def skip(self, stream: Stream, n: int) -> int:
         if self.deciding_steps in (0, len(self._kernel.steps)):
@@ -142,7 +143,8 @@ class _Errand:
             members = [[trace[0] for _, trace in batch] for batch in items]
             items = [[item for item, _ in batch] for batch in items]
         steps = self.deciding_steps if end <= self._unwanted_until else len(self._kernel.steps)
-        return self.pool.submit(self._job, Work(items, [trace[0] for trace in traces], members, self._keys, steps))
+        pool, numbers = self.pool, [trace[0] for trace in traces]
+        return pool.submit(self._job, Work(items, numbers, members, self._keys, steps, pool.remote))
 
     def receive(self, results: list[Any], items: list[Any], traces: list[Trace]) -> list[Any]:
         if Halt in map(type, results):

@@ -14,16 +14,10 @@ from feedline.core.haul import Haul, may_read_ahead
 from feedline.core.marks import Position
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
+from feedline.stages.parallel.chunks import ChunkSizer
 from feedline.stages.parallel.tuning import Tuner
 from feedline.workers.pool import Cancelled, Lost, Pool, Ticket
 
-CHUNK_SECONDS = 0.01
-"""Long enough to drown the hand-over, and short enough that no worker is left idle at the end of a pass."""
-LONGEST_CHUNK_SECONDS = 0.5
-HANDOVER_SHARE = 0.03
-"""How much of the caller's time hand-overs may take. One caller serves all workers, so more need longer chunks."""
-CHUNK_BYTES = 4 * 2**20
-CHUNK_ITEMS = 1024
 CHUNKS_PER_WORKER = 3
 
 _CLOSED = "The run was closed while it was being read."
@@ -33,10 +27,12 @@ class Errand(Protocol):
     """The work that a window has done, which it knows nothing about."""
 
     most_per_chunk: int
-    tuner: Tuner | None
 
     @property
     def pool(self) -> Pool: ...
+
+    @property
+    def tuner(self) -> Tuner | None: ...
 
     def send(self, items: list[Any], traces: list[Trace], end: int) -> Ticket:
         """Submit some items. `end` is the stream's count after the last."""
@@ -66,7 +62,7 @@ class Window:
         self._current: _Chunk | None = None
         """The chunk that the last output came from, unless the input stands where the consumer does."""
         self._next_start: Position | None = None
-        self._size = 1
+        self._sizer = ChunkSizer(errand.most_per_chunk, self._limit)
         self._in_flight = 0
         self._exhausted = self._congested = self._stopped = False
 
@@ -91,13 +87,14 @@ class Window:
         chunks, pool = self._chunks, self._errand.pool
         added = 0
         while not self._exhausted:
-            size = max(1, min(self._size, self._limit // (2 * pool.size)))
+            size = self._sizer.size
             if chunks:
-                no_room = self._in_flight + size > self._limit
+                if self._in_flight + size > self._limit:
+                    return
                 enough = self._limit == sys.maxsize and len(chunks) >= CHUNKS_PER_WORKER * pool.size
                 # With a slow input, a result that is ready should not wait for the whole window to fill.
                 ready = added >= 2 and chunks[0].ticket is not None and chunks[0].ticket.done()
-                if no_room or enough or ready or self._congested or not may_read_ahead(self._input):
+                if enough or ready or self._congested or not may_read_ahead(self._input):
                     return
             elif self._congested or not may_read_ahead(self._input):
                 size = 1
@@ -137,7 +134,7 @@ class Window:
                 chunk.results.extend(
                     self._errand.receive(results, haul.items[chunk.given :], haul.traces[chunk.given :])
                 )
-                self._resize(len(results), ticket)
+                self._sizer.observe(len(results), ticket, self._errand.pool)
                 if (tuner := self._errand.tuner) is not None:
                     tuner.observe(len(results), ticket.seconds, waited)
 
@@ -152,12 +149,6 @@ class Window:
         haul.after = None
         self._in_flight -= len(haul.items) - at
         del haul.items[at:]
-
-    def _resize(self, items: int, ticket: Ticket) -> None:
-        pool = self._errand.pool
-        seconds = min(max(CHUNK_SECONDS, pool.size * pool.handover / HANDOVER_SHARE), LONGEST_CHUNK_SECONDS)
-        fit = min(seconds / max(ticket.seconds, 1e-9), CHUNK_BYTES / max(ticket.nbytes, 1))
-        self._size = max(1, min(int(items * fit), 2 * self._size, self._errand.most_per_chunk))
 
     def _finish(self, chunk: _Chunk) -> None:
         """Take a chunk whose items have all been given out of the window, and meet what came after them."""

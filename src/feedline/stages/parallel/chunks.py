@@ -1,0 +1,37 @@
+"""How many items go to a worker at once, from what the last ones took."""
+
+from __future__ import annotations
+
+from feedline.workers.pool import Pool, Ticket
+
+CHUNK_SECONDS = 0.01
+"""Long enough to drown the hand-over, and short enough that no worker is left idle at the end of a pass."""
+LONGEST_CHUNK_SECONDS = 0.5
+HANDOVER_SHARE = 0.03
+"""How much of the caller's time hand-overs may take. One caller serves all workers, so more need longer chunks."""
+CHUNK_BYTES = 4 * 2**20
+CHUNK_ITEMS = 1024
+
+_TRIVIAL_SECONDS = 5e-6
+_TRIVIAL_STREAK = 512
+
+
+class ChunkSizer:
+    """`size` starts at 1 and at most doubles with each result. `limit` is the most items in flight."""
+
+    def __init__(self, most: int, limit: int) -> None:
+        self.size = 1
+        self._most, self._limit = most, limit
+        self._trivial = 0
+
+    def observe(self, items: int, ticket: Ticket, pool: Pool) -> None:
+        self._trivial = self._trivial + items if ticket.seconds < items * _TRIVIAL_SECONDS else 0
+        # Each worker needs a chunk in hand and one waiting, unless the calls cost less than spreading them does. That
+        # takes a long streak to believe, since a few cache hits among slow calls look the same.
+        room = self._limit // (2 if self._trivial >= _TRIVIAL_STREAK else 2 * pool.size)
+        if room <= 1:
+            self.size = 1
+            return
+        seconds = min(max(CHUNK_SECONDS, pool.size * pool.handover / HANDOVER_SHARE), LONGEST_CHUNK_SECONDS)
+        fit = min(seconds / max(ticket.seconds, 1e-9), CHUNK_BYTES / max(ticket.nbytes, 1))
+        self.size = max(1, min(int(items * fit), 2 * self.size, self._most, room))
