@@ -44,9 +44,9 @@ endef
 	$(INSTALL) -e .
 	@touch $@
 
-.venv-soak/ready: pyproject.toml
+.venv-soak/ready: pyproject.toml requirements/core-tests.txt
 	$(new-environment)
-	$(INSTALL) -e . psutil
+	$(INSTALL) -e . -r requirements/core-tests.txt
 	@touch $@
 
 .venv-dev/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/core-tests.txt
