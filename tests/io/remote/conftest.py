@@ -41,10 +41,14 @@ class Server(http.server.ThreadingHTTPServer):
         self.faults = defaultdict(deque)
         self.requests = []
         self.ranges = self.etags = self.lengths = self.heads = True
-        self.longest_range = None
+        self.longest_range = self.tls = None
         self.on_request = lambda request: None
         self.stalled = threading.Event()
         self.closing = threading.Event()
+
+    def get_request(self):
+        connection, address = super().get_request()
+        return (self.tls.wrap_socket(connection, server_side=True) if self.tls else connection), address
 
     def put(self, path, data, *faults):
         self.files[path] = data

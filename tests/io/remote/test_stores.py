@@ -8,7 +8,8 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from feedline.io.remote import NetworkError, list_remote, open_remote
+from feedline.io.remote import NetworkError, list_remote, list_remote_many, open_remote
+from feedline.io.remote.s3 import S3
 
 
 def read(url, options=None, **more):
@@ -24,12 +25,24 @@ def test_s3_serves_ranges_and_empty_objects(bucket, data):
     assert read(bucket.put("ranges/empty", b""), bucket.options) == b""
 
 
-def test_s3_lists_past_a_thousand_keys_and_sees_new_ones(bucket):
+def test_s3_lists_past_a_thousand_keys_and_sees_new_ones(bucket, monkeypatch):
     urls = [bucket.put(f"paged/{n:04}", b"") for n in range(1003)]
     assert list_remote("s3://data/paged/*", bucket.options) == [(url, 0) for url in urls]
+    with monkeypatch.context() as patch:
+        patch.setattr(S3, "stat", None)  # Many URLs in one folder cost pages, and not a request each.
+        assert list_remote_many(urls[1:], bucket.options) == [[(url, 0)] for url in urls[1:]]
+    with pytest.raises(NetworkError, match="Could not find s3://data/paged/1003"):
+        list_remote_many([*urls[-20:], "s3://data/paged/1003"], bucket.options)
     for name in "ab":
         url = bucket.put(f"fresh/{name}", b"1")
         assert list_remote("s3://data/fresh", bucket.options)[-1] == (url, 1)
+
+
+def test_s3_objects_are_found_without_the_right_to_list(server):
+    urls = [server.put(f"/data/{n}", b"abc").replace(f"{server.url}/", "s3://") for n in range(17)]
+    server.faults["/data"].append(403)
+    assert list_remote_many(urls, {"endpoint_url": server.url, "anon": True}) == [[(url, 3)] for url in urls]
+    assert not server.faults["/data"]
 
 
 def test_an_s3_object_that_was_replaced_is_an_error(bucket, data):

@@ -4,11 +4,13 @@ import logging
 import pickle
 import random
 import socket
+import ssl
 import threading
 import time
 import traceback
 
 import pytest
+import trustme
 
 from feedline.core import events
 from feedline.core.errors import DataError
@@ -140,6 +142,18 @@ def test_credentials_reach_their_server_and_no_other(server, other_server):
     assert read(url, {"headers": {"X-Token": "t0ken"}}) == b"abc"
     sent = [(r.headers.get("Authorization"), r.headers.get("X-Token")) for r in server.requests + other_server.requests]
     assert sent == [("Basic YW5uOnBAc3M=", "t0ken")] * 2 + [(None, None)]
+
+
+def test_https_checks_the_certificate_and_retries_like_http(server, data):
+    authority, serving, trusting = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").configure_cert(serving)
+    authority.configure_trust(trusting)
+    server.tls = serving
+    url = server.put("/a", data, ("drop", 100_000), ("stall", 100_000)).replace("http", "https")
+    with pytest.raises(NetworkError, match=r"CERTIFICATE_VERIFY_FAILED.*\nCheck the URL"):
+        read(url)
+    assert read(url, {"ssl": trusting, "timeout": 0.5}) == data
+    assert server.gets("/a")[:2] == ["bytes=0-", "bytes=100000-"]
 
 
 def test_a_redirect_loop_is_an_error(server):

@@ -20,6 +20,15 @@ _PATIENCE = 300.0
 _EVICT_TO = 0.9
 
 
+def local_folder(name: str, value: object) -> str:
+    """Check an argument that names a cache's folder."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise TypeError(f"{name} must be the path of a folder, not {value!r}.")
+    if "://" in (path := os.fsdecode(value)):
+        raise ValueError(f"{name} must be a local folder, not a URL.")
+    return os.path.expanduser(path)
+
+
 @dataclass(frozen=True)
 class Store:
     """Entries are only ever renamed into place and unlinked, so an open one stays whole whatever else happens.

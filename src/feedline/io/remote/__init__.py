@@ -7,7 +7,16 @@ from typing import Any, BinaryIO
 from feedline.io.remote.errors import NetworkError
 from feedline.io.remote.urls import identity, is_url, redact
 
-__all__ = ["NetworkError", "identity", "is_url", "list_remote", "list_remote_many", "open_remote", "redact"]
+__all__ = [
+    "NetworkError",
+    "identity",
+    "is_url",
+    "list_remote",
+    "list_remote_many",
+    "open_remote",
+    "redact",
+    "stop_ahead_at",
+]
 
 
 def list_remote(pattern: str, storage_options: Mapping[str, Any] | None = None) -> list[tuple[str, int | None]]:
@@ -32,11 +41,13 @@ def open_remote(
     *,
     offset: int = 0,
     size: int | None = None,
+    probing: bool = False,
 ) -> BinaryIO:
     """Start fetching `url` from `offset` in the background, and return it as a seekable file.
 
     This never waits, so a caller can open files before it needs them; a failure is raised by the read that meets it.
     `size` is the size that the object had when it was listed. Another size means that it has changed.
+    `probing` says that the caller will read a little and then seek, so that little is fetched ahead at first.
     """
     import io
 
@@ -49,4 +60,10 @@ def open_remote(
         transfer = Transfer(url, storage_options, size)
     else:
         transfer = CachedTransfer(url, storage_options, size, Store(os.fspath(cache_dir), cache_bytes))
-    return io.BufferedReader(RemoteFile(transfer, offset), 1 << 16)
+    return io.BufferedReader(RemoteFile(transfer, offset, probing), 1 << 16)
+
+
+def stop_ahead_at(file: BinaryIO, offset: int) -> None:
+    """Fetch only a little ahead from `offset` on, where the caller expects to stop. Local files are left alone."""
+    if (stop := getattr(getattr(file, "raw", None), "stop_ahead_at", None)) is not None:
+        stop(offset)

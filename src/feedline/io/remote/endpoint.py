@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -81,6 +81,10 @@ class Endpoint(ABC):
     @abstractmethod
     def children(self, cancellation: Cancellation) -> list[Child]:
         """List this folder, one level deep."""
+
+    def sizes(self, names: Collection[str], cancellation: Cancellation) -> dict[str, int]:
+        """Return the sizes of those files in this folder that it can tell more cheaply than by asking for each."""
+        return {}
 
     @abstractmethod
     def get(self, offset: int, cancellation: Cancellation) -> AbstractContextManager[Reply]: ...

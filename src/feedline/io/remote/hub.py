@@ -1,6 +1,7 @@
 """The Hugging Face Hub: listed through its file system, and read as the HTTP URLs that it resolves to."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from feedline.io.remote.endpoint import Cancellation, Info, Reply
@@ -16,8 +17,14 @@ class Hub(FileSystem):
         # The Hub's API and its downloads give one file different tags, and only like can be compared with like.
         return Info(is_folder=True) if info["type"] == "directory" else self._file(cancellation).stat(cancellation)
 
-    def get(self, offset: int, cancellation: Cancellation) -> AbstractContextManager[Reply]:
-        return self._file(cancellation).get(offset, cancellation)
+    def sizes(self, names: Collection[str], cancellation: Cancellation) -> dict[str, int]:
+        children = self.children(cancellation)
+        return {name: info.size for name, _, info in children if not info.is_folder and info.size is not None}
+
+    @contextmanager
+    def get(self, offset: int, cancellation: Cancellation) -> Iterator[Reply]:
+        with self._file(cancellation).get(offset, cancellation) as reply:
+            yield reply
 
     def _file(self, cancellation: Cancellation) -> Web:
         if self._web is None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -37,6 +38,11 @@ def list_patterns(patterns: Sequence[str], storage_options: Mapping[str, Any] | 
     cancellation = Cancellation()
     with ThreadPoolExecutor(_AT_ONCE, "feedline-listing") as pool:
         try:
+            sizes = _sizes_in_bulk([step.url for step in steps if not step.parts], storage_options, cancellation)
+            for step in steps:
+                if step.url in sizes:
+                    found[step.pattern][step.url] = sizes[step.url]
+            steps = [step for step in steps if step.url not in sizes]
             while steps:
                 outcomes = pool.map(lambda step: _take(step, Client(step.url, storage_options), cancellation), steps)
                 following: list[_Step] = []
@@ -48,6 +54,29 @@ def list_patterns(patterns: Sequence[str], storage_options: Mapping[str, Any] | 
             cancellation.cancel()
             pool.shutdown(cancel_futures=True)
     return [sorted(files.items()) for files in found]
+
+
+def _sizes_in_bulk(
+    urls: Sequence[str], storage_options: Mapping[str, Any] | None, cancellation: Cancellation
+) -> dict[str, int]:
+    """Ask each folder that holds many of the URLs for their sizes. Any that it leaves out are asked for singly."""
+    folders: dict[str, set[str]] = {}
+    for url in urls:
+        folder, _, name = url.rpartition("/")
+        if name and "?" not in url:
+            folders.setdefault(f"{folder}/", set()).add(name)
+    sizes: dict[str, int] = {}
+    for folder, names in folders.items():
+        if len(names) > _AT_ONCE:
+            client = Client(folder, storage_options)
+            try:
+                told = client.call("list", partial(client.endpoint.sizes, names), cancellation)
+            except NetworkError as error:
+                if error.status not in (401, 403, 404):  # The right to read does not bring the right to list.
+                    raise
+            else:
+                sizes |= {folder + name: size for name, size in told.items() if name in names}
+    return sizes
 
 
 def _split(pattern: str) -> tuple[str, tuple[str, ...]]:

@@ -1,6 +1,8 @@
 """A seekable file over a transfer, with a thread that keeps ahead of the reader."""
 
+import errno
 import io
+import sys
 import threading
 from collections import deque
 from contextlib import closing
@@ -19,8 +21,9 @@ _SHORT_GAP = 1 << 20
 class _Fetcher:
     """A thread that fetches from one offset on, until it is `window` bytes ahead."""
 
-    def __init__(self, transfer: Transfer, offset: int, window: int) -> None:
+    def __init__(self, transfer: Transfer, offset: int, window: int, horizon: int) -> None:
         self.fetched = offset
+        self._horizon = horizon
         self._window = window
         self._held = 0
         self._chunks: deque[bytes] = deque()
@@ -42,7 +45,7 @@ class _Fetcher:
                             self._held += len(chunk)
                             self.fetched += len(chunk)
                         self._changed.notify_all()
-                        self._changed.wait_for(lambda: self._held < self._window or self._stopped)
+                        self._changed.wait_for(self._has_room)
                     self._cancellation.check()
         except BaseException as error:
             self._error = ValueError("The file was closed.") if isinstance(error, Cancelled) else error
@@ -50,6 +53,14 @@ class _Fetcher:
             with self._changed:
                 self._ended = True
                 self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        return self._stopped or self._held < (self._window if self.fetched < self._horizon else _AFTER_SEEK)
+
+    def aim(self, horizon: int) -> None:
+        with self._changed:
+            self._horizon = horizon
+            self._changed.notify_all()
 
     def await_answer(self) -> None:
         with self._changed:
@@ -73,7 +84,8 @@ class _Fetcher:
 
     def stop(self) -> bool:
         """Return whether the thread has ended. One that is still connecting ends by itself, at its timeout."""
-        if not self._thread.is_alive():  # Also in a forked child, where the locks may be held for ever.
+        # In a forked child and at exit the thread is gone, and may have taken a lock with it.
+        if not self._thread.is_alive() or sys.is_finalizing():
             return True
         if self._thread is threading.current_thread():  # The garbage collector closes files on any thread.
             threading.Thread(target=self.stop, daemon=True).start()
@@ -87,13 +99,18 @@ class _Fetcher:
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, transfer: Transfer, offset: int) -> None:
+    def __init__(self, transfer: Transfer, offset: int, probing: bool) -> None:
         self.name = transfer.name
         self._transfer = transfer
         self._position = offset
         self._chunk = memoryview(b"")
         self._chunk_start = offset
-        self._fetcher = _Fetcher(transfer, offset, READ_AHEAD)
+        self._horizon = sys.maxsize
+        self._fetcher = _Fetcher(transfer, offset, _AFTER_SEEK if probing else READ_AHEAD, self._horizon)
+
+    def stop_ahead_at(self, offset: int) -> None:
+        self._horizon = offset
+        self._fetcher.aim(offset)
 
     def readable(self) -> bool:
         return True
@@ -108,7 +125,7 @@ class RemoteFile(io.RawIOBase):
         if whence != io.SEEK_SET:
             offset += self._position if whence == io.SEEK_CUR else self._size()
         if offset < 0:
-            raise OSError(f"Cannot seek to byte {offset} of {self.name}.")
+            raise OSError(errno.EINVAL, f"Cannot seek to byte {offset} of {self.name}.")
         self._position = offset
         return offset
 
@@ -126,7 +143,9 @@ class RemoteFile(io.RawIOBase):
                     return 0
                 self._fetcher.stop()
                 self._chunk, self._chunk_start = memoryview(b""), self._position
-                self._fetcher = _Fetcher(self._transfer, self._position, _AFTER_SEEK)
+                self._fetcher = _Fetcher(self._transfer, self._position, _AFTER_SEEK, self._horizon)
+                if self.closed:  # By another thread, which may have stopped the old fetcher.
+                    self._fetcher.stop()
             if not self._advance():
                 return 0
         target = memoryview(buffer).cast("B")

@@ -1,7 +1,8 @@
 """S3 through s3fs, with one streamed request for a whole object in place of one for each block."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from os.path import commonprefix
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,6 +10,8 @@ from feedline.io.remote.endpoint import CHUNK, Cancellation, Info, Reply
 from feedline.io.remote.errors import Fault
 from feedline.io.remote.filesystems import FileSystem, as_fault
 from feedline.io.remote.urls import split_login
+
+_NAMES_WORTH_A_PAGE = 100
 
 
 class S3(FileSystem):
@@ -29,6 +32,29 @@ class S3(FileSystem):
             self._resolved = url_to_fs(self._bare, **self._options)
             self._resolved[0].retries = 1
         return self._resolved
+
+    def sizes(self, names: Collection[str], cancellation: Cancellation) -> dict[str, int]:
+        first, last = min(names), max(names)
+        prefix = commonprefix([first, last])  # noqa: RUF071 - S3's prefixes are not folders
+
+        def page(system: Any, path: str) -> tuple[dict[str, int], str | None]:
+            bucket, key, _ = system.split_path(path)
+            folder = f"{key}/" if key else ""
+            start = {"StartAfter": folder + first[:-1]} if token is None else {"ContinuationToken": token}
+            arguments = {"Bucket": bucket, "Prefix": folder + prefix, **start, **system.req_kw}
+            reply = system.call_s3("list_objects_v2", Delimiter="/", **arguments)
+            listed = {each["Key"].removeprefix(folder): each["Size"] for each in reply.get("Contents", ())}
+            return listed, reply.get("NextContinuationToken")
+
+        # Keys come sorted, 1,000 to a page. The names may be a few among millions, so the pages are counted.
+        found: dict[str, int] = {}
+        token = None
+        for _ in range(len(names) // _NAMES_WORTH_A_PAGE + 1):
+            listed, token = self._call(page, cancellation)
+            found |= {name: size for name, size in listed.items() if name in names}
+            if token is None or max(listed, default="") >= last:
+                break
+        return found
 
     @contextmanager
     def get(self, offset: int, cancellation: Cancellation) -> Iterator[Reply]:

@@ -111,6 +111,7 @@ class Web(Endpoint):
                     request.method = method
                     opener = urllib.request.OpenerDirector()
                     opener.add_handler(urllib.request.ProxyHandler())
+                    opener.add_handler(urllib.request.UnknownHandler())
                     opener.add_handler(_Handler(self._context, cancellation, stack))
                     response = stack.enter_context(opener.open(request, timeout=self._timeout))
                 if response.status in _REDIRECTS and (location := response.headers["Location"]):

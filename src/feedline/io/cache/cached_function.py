@@ -1,0 +1,76 @@
+"""The function that `cached_map` maps."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.stage import function_name
+from feedline.io.cache import values
+from feedline.io.cache.store import Store
+
+_MISSING = object()
+
+
+@dataclass(frozen=True)
+class CachedFunction:
+    fn: Callable[[Any], Any]
+    store: Store
+    key_fn: Callable[[Any], Any] | None
+    version: str | int | None
+    allow_pickle: bool
+
+    @property
+    def __name__(self) -> str:
+        return function_name(self.fn)
+
+    def __call__(self, item: Any) -> Any:
+        key = self._key(item)
+        if (value := self._load(key)) is not _MISSING:
+            return value
+        if (claim := self.store.claim(key)) is None:
+            return self.fn(item)
+        with claim:
+            if (value := self._load(key)) is _MISSING:
+                value = self.fn(item)
+                # An entry that a power cut leaves short fails its checksum, so it need not be synced.
+                self.store.put(key, claim, self._encode(value), sync=False)
+        return value
+
+    def _key(self, item: Any) -> str:
+        key = item if self.key_fn is None else self.key_fn(item)
+        try:
+            return values.digest((self.version, key))
+        except values.Unsupported as error:
+            raise _mistake(
+                f"cached_map cannot make a key out of a {error}.\n"
+                "Pass a key_fn that returns strings, numbers, bytes, arrays or plain containers of them."
+            ) from None
+
+    def _encode(self, value: Any) -> list[values.Blob]:
+        try:
+            return values.encode(value, self.allow_pickle)
+        except values.Unsupported as error:
+            raise _mistake(
+                f"cached_map cannot store a {error} without pickle.\nReturn arrays, bytes or plain containers, "
+                "or pass allow_pickle=True if you trust everyone who can write to the cache's folder."
+            ) from None
+
+    def _load(self, key: str) -> Any:
+        if (file := self.store.open(key)) is None:
+            return _MISSING
+        with file:
+            entry = bytearray(os.fstat(file.fileno()).st_size)
+            rest = memoryview(entry)
+            while rest and (count := file.readinto(rest)):
+                rest = rest[count:]
+        with suppress(values.Unreadable):
+            return values.decode(entry, self.allow_pickle)
+        return _MISSING
+
+
+def _mistake(message: str) -> TypeError:
+    error = TypeError(message)
+    error.skippable = False  # type: ignore[attr-defined]
+    return error
