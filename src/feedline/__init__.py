@@ -2,9 +2,26 @@
 
 from feedline.core.buffers import DEFAULT_BUFFER, UNBOUNDED_BUFFER, BufferSpec
 from feedline.core.errors import DataError, FeedlineError, StateError, WorkerError
+from feedline.io.images import decode_image
+from feedline.io.remote import NetworkError
 from feedline.loader import Loader
 from feedline.pipe import Pipe
+from feedline.pipe.download import download
+from feedline.pipe.readers import (
+    files,
+    read_bytes,
+    read_csv,
+    read_json,
+    read_jsonl,
+    read_lines,
+    read_parquet,
+    read_tar,
+    read_tfrecord,
+    read_webdataset,
+    read_zip,
+)
 from feedline.pipe.sources import items
+from feedline.pipe.writing import write_shards
 from feedline.workers.per_worker import per_worker
 
 __all__ = [
@@ -14,9 +31,24 @@ __all__ = [
     "DataError",
     "FeedlineError",
     "Loader",
+    "NetworkError",
     "Pipe",
     "StateError",
     "WorkerError",
+    "decode_image",
+    "download",
+    "files",
     "items",
     "per_worker",
+    "read_bytes",
+    "read_csv",
+    "read_json",
+    "read_jsonl",
+    "read_lines",
+    "read_parquet",
+    "read_tar",
+    "read_tfrecord",
+    "read_webdataset",
+    "read_zip",
+    "write_shards",
 ]

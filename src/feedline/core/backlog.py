@@ -94,6 +94,7 @@ class Backlog:
             else:
                 expected = mark["trace"]
                 ctx.on_restore(lambda: self._replay(indices, expected))
+        ctx.holding.append(self.held)
         ctx.on_close(self.held.clear)
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -78,6 +78,8 @@ class Context:
         """The part of the data that this stage sees."""
         self.passes = (run.epoch,) if passes is None else passes
         """The epoch, then the count of each enclosing `cycle`."""
+        self.holding: list[Sized] = []
+        """What the stage's backlogs hold."""
         self._restores: list[Callable[[], object]] | None = None
         self._interrupts: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = []
@@ -225,4 +227,4 @@ class Context:
 
     @property
     def _journal_name(self) -> str:
-        return self.stage.node if self.share == WHOLE else f"{self.stage.node} split"
+        return self.stage.node if self.share == WHOLE else f"{self.stage.node} in lane {self.share.lane}"

@@ -51,6 +51,7 @@ class Splitter(Protocol):
 
 
 def _calling_line() -> str:
+    """A new string for each stage, whose identity ties the stage to the copies that compiling makes of it."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, "<string>")):
         frame = frame.f_back

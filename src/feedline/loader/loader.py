@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import warnings
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
@@ -12,7 +13,7 @@ from feedline.core import checks
 from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
 from feedline.core.context import Pass, Resources
 from feedline.core.errors import StateError, WorkerError
-from feedline.core.stage import WHOLE
+from feedline.core.stage import WHOLE, walk
 from feedline.loader.meter import Meter
 from feedline.pipe.base import exact_length, stage_of
 from feedline.run import state as states
@@ -20,6 +21,7 @@ from feedline.run.compile import Compiled, compile_plan
 from feedline.run.driver import Driver, Run
 from feedline.run.lanes import Layout, Uneven
 from feedline.stages.parallel.pools import StartMethod, loader_pool
+from feedline.stages.parallel.trip import Trip
 
 if TYPE_CHECKING:
     from feedline.pipe import Pipe
@@ -85,6 +87,8 @@ class Loader(Generic[T_co]):
         self._resources = Resources()
         weakref.finalize(self, self._resources.close)
         self._compiled = self._compile(Layout.of(rank, world_size, group, lanes, uneven))
+        if timeout is not None and not any(isinstance(stage, Trip) for stage in walk(self._compiled.root)):
+            warnings.warn("timeout has no effect here: it applies to functions on workers or in pools.", stacklevel=2)
         self._plan = states.describe(self._compiled.named)
         self._meter = Meter(self._resources, progress and self._compiled.layout.rank == 0)
         self._start: states.State | None = states.at_start(self._compiled, self._plan, self._given_seed or 0, 0, 0)
@@ -153,12 +157,11 @@ class Loader(Generic[T_co]):
         return self._begin(self)
 
     def _begin(self, owner: object) -> Run[T_co]:
-        start, resources = self._start, self._resources
+        start = self._start
         assert start is not None
-        run = Pass(start["seed"], start["epoch"], resources, self._timeout, observer=self._observer)
+        run = Pass(start["seed"], start["epoch"], self._resources, self._timeout, observer=self._observer)
         driver = Driver(self._compiled, start, run)
-        # A pool that has lost an item may still have a worker stuck on another.
-        driver.on_end.append(lambda ended: isinstance(ended.failure, WorkerError) and resources.close())
+        driver.on_end.append(_end_failed_workers)
         self._meter.watch(driver)
         begun: Run[T_co] = Run(driver, owner)
         self._driver, self._run, self._start = driver, weakref.ref(begun), None
@@ -252,3 +255,9 @@ class Loader(Generic[T_co]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _end_failed_workers(driver: Driver) -> None:
+    """A pool that has lost an item may still have a worker stuck on another."""
+    if isinstance(driver.failure, WorkerError):
+        driver.run.resources.close()

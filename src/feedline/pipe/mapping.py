@@ -130,7 +130,8 @@ class Mapping(PipeBase[T_co]):
     @overload
     def flatmap(self: Mapping[Iterable[U]], *, len_fn: Callable[[Any], int] | None = ...) -> Pipe[U]: ...
     @overload
-    def flatmap(self, fn: None = ..., *, input_col: Column, len_fn: Callable[[T_co], int] | None = ...) -> Pipe[Any]: ...
+    def flatmap(self, fn: None = ..., *, input_col: Column,
+                len_fn: Callable[[T_co], int] | None = ...) -> Pipe[Any]: ...
     # fmt: on
     def flatmap(
         self,
@@ -154,7 +155,7 @@ class Mapping(PipeBase[T_co]):
             source = Map(source, _plain(fn), "flatmap", cols, inline=inline, expands=True)
         elif cols is not None:
             source = Map(source, _fields, "flatmap", cols, inline=True, expands=True)
-        return self._of(Flatten(source, title="flatmap", total=total))
+        return self._of(Flatten(source, title="flatmap()" if source is self._stage else source.label, total=total))
 
     def apply(self, fn: Callable[[Iterator[T_co]], Iterable[U]]) -> Pipe[U]:
         """Run a generator function over the whole stream, in the calling process.
@@ -197,7 +198,8 @@ class Mapping(PipeBase[T_co]):
     ) -> Pipe[Any]:
         """`map` on threads of its own, in order, with at most `scheduled_tasks` items in flight.
 
-        For functions that wait or release the GIL. `max_workers` defaults to the usable CPUs plus 4, up to 32.
+        For functions that wait or release the GIL. `max_workers` defaults to the usable CPUs plus 4, up to 32, and
+        `"auto"` adjusts it while running.
 
         >>> list(fl.items([1, 2, 3]).threadpool_map(lambda x: x * x, max_workers=2))
         [1, 4, 9]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain, islice
@@ -180,7 +181,7 @@ class Run(chain[T]):
 
     def close(self) -> None:
         """Stop the pass and release its threads and files. The state can still be read."""
-        if self._items.gi_running:
+        if inspect.getgeneratorstate(self._items) == inspect.GEN_RUNNING:
             # From a signal handler or another thread: the reading thread cleans up as it comes out.
             self._driver.interrupt()
         else:

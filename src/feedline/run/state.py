@@ -49,7 +49,7 @@ def at_start(compiled: Compiled, plan: str, seed: int, epoch: int, skips: int) -
 
 def at_position(start: State, run: Pass, position: Position) -> State:
     floors: Floors = {}
-    state = start | {"skips": run.skips, "position": encode(position, floors), "journals": {}}
+    state: State = start | {"skips": run.skips, "position": encode(position, floors), "journals": {}}
     for lane, journals in list(run.journals.items()):
         for name, entries in list(journals.items()):
             floor = floors.get((lane, name), [])

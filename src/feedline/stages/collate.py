@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from numbers import Number
 from typing import Any, Literal
 
 from feedline.core.extras import require
+from feedline.workers.stacks import deferred_stack
 
 
 @dataclass(frozen=True)
@@ -129,12 +131,12 @@ def _leaf(values: list[Any], pad: Any, path: str, torch: Any) -> tuple[Any, Any]
             f"collate: {path} has the shapes {shapes[0]} and {other} in one batch.\n"
             "Bring them to one size, or pass pad= with a value for this field."
         )
+    if (stack := deferred_stack(arrays, as_tensor=torch is not None)) is not None:
+        return stack, None
     return _convert(library.stack(arrays), torch), None
 
 
 def _padded(arrays: list[Any], pad: Any, library: Any, path: str) -> Any:
-    import functools
-
     filled = [array for array in arrays if 0 not in array.shape]
     # An empty list has no type of its own, and NumPy's guess would turn the whole batch into floats.
     dtypes = [array.dtype for array in filled] or [library.asarray(pad).dtype]

@@ -23,7 +23,7 @@ _END = object()
 class Flatten(Unary):
     depth: int = 1
     """Levels to take apart; -1 for all nested lists."""
-    title: str = "unbatch"
+    title: str = "unbatch()"
     total: Callable[[], int | None] | None = None
     """The number of outputs that the user has promised."""
 
@@ -32,9 +32,7 @@ class Flatten(Unary):
 
     @property
     def label(self) -> str:
-        if isinstance(self.source, Map) and self.source.expands:
-            return self.source.label
-        return self.title if "(" in self.title else f"{self.title}()"
+        return self.title
 
     def shape(self) -> dict[str, Any]:
         return {"depth": self.depth} | ({} if self.total is None else {"len_fn": True})
@@ -57,7 +55,7 @@ class Flatten(Unary):
         return Cursor(flat.items(), flat.mark, origin=flat.origin)
 
     def parts(self, item: Any) -> Iterable[Any]:
-        return _unbatched(item, self.depth) if self.title == "unbatch" else item  # type: ignore[no-any-return]
+        return _unbatched(item, self.depth) if self.title == "unbatch()" else item
 
 
 def _unbatched(item: Any, depth: int) -> Iterable[Any]:
@@ -67,7 +65,7 @@ def _unbatched(item: Any, depth: int) -> Iterable[Any]:
         item = [dict(zip(item, row, strict=True)) for row in zip(*item.values(), strict=True)]
     elif not _is_batch(item) or isinstance(item, Mapping):
         raise TypeError(f"unbatch found a {type(item).__name__} where it expected a batch.\nLower unbatch_level.")
-    return item if depth == 1 else (leaf for part in item for leaf in _unbatched(part, depth - 1))  # type: ignore[no-any-return]
+    return item if depth == 1 else (leaf for part in item for leaf in _unbatched(part, depth - 1))
 
 
 def _is_batch(item: Any) -> bool:

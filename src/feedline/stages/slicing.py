@@ -76,7 +76,12 @@ class Header(_Slice):
 class Skip(_Slice):
     name = "skip"
 
+    def _input_share(self, share: Share) -> Share:
+        """The lanes move round, so that item `n` comes first in the global order and gets the number 0."""
+        return Share((share.lane + self.n) % share.lanes, share.lanes)
+
     def length(self, share: Share) -> Length:
+        share = self._input_share(share)
         length = self.source.length(share)
         return None if length is None else max(0, length - self.own(share))
 
@@ -84,7 +89,8 @@ class Skip(_Slice):
         return self.source.take(indices.then(Shift(self.n)))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        stream, first = ctx.open(self.source, mark), self.own(ctx.share)
+        share = self._input_share(ctx.share)
+        stream, first = ctx.open(self.source, mark, share=share), self.own(share)
 
         def skip(n: int) -> int:
             stream.skip(first - stream.count())

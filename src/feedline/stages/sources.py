@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice, repeat
+from types import GeneratorType
 from typing import Any, Literal
 
 from feedline.core import portable, seeds
@@ -116,6 +118,8 @@ class _Use:
     def __init__(self, first_state: Any = _END) -> None:
         self.first_state = first_state
         self.iterator: Any = None
+        """The last pass's, to recognise an object that hands out the same one again."""
+        self.gave_items = self.exhausted = self.rewinds = False
         self.busy = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,22 +189,31 @@ class _Reading:
         data = self._data
         iterator: Iterator[Any] = iter(data if hasattr(data, "__iter__") or not callable(data) else data())
         if not has_state(data):
-            self._refuse_second_pass(iterator)
-        if iterator is not data and hasattr(iterator, "close"):
-            ctx.on_close(lambda: getattr(iterator, "gi_running", False) or iterator.close())
+            self._check_reuse(iterator)
+        if iterator is not data and isinstance(generator := iterator, GeneratorType):
+            ctx.on_close(lambda: generator.gi_running or generator.close())
+        # Calling `iter` on it a second time, as a loop would, might rewind it.
+        iterator = map(next, repeat(iterator))
         self._iterator = iterator = self._seeded(iterator) if stage.seeded else iterator
         if (behind := self._read - self._saved_at) != drain(iterator, behind):
             raise ctx.diverged("it ended before the saved position")
         return iterator
 
-    def _refuse_second_pass(self, iterator: Iterator[Any]) -> None:
+    def _check_reuse(self, iterator: Iterator[Any]) -> None:
+        """An object that is its own iterator may rewind in `__iter__`. That shows only once it has been exhausted."""
         use = self._stage.use
-        if iterator is use.iterator:
-            raise FeedlineError(
-                f"{self._stage.label} at {self._stage.made_at} is a one-shot iterator, and has been read already.\n"
-                "Pass a function that makes it (items(generate), not items(generate())), or a list."
-            )
+        rewinds = use.exhausted or use.rewinds or _is_instance(iterator, "torch.utils.data", "IterableDataset")
+        if iterator is use.iterator and (use.busy.locked() or not rewinds):
+            raise self._read_already()
+        if use.busy.acquire(blocking=False):
+            self._ctx.on_close(use.busy.release)
         use.iterator = iterator
+
+    def _read_already(self) -> FeedlineError:
+        return FeedlineError(
+            f"{self._stage.label} at {self._stage.made_at} is a one-shot iterator, and has been read already.\n"
+            "Pass a function that makes a new one (items(generate), not items(generate())), or a list."
+        )
 
     def _claim(self) -> None:
         busy = self._stage.use.busy
@@ -229,15 +242,24 @@ class _Reading:
     def items(self) -> Iterator[Any]:
         if self._ended:
             return
+        use = self._stage.use
         try:
-            for item in self._start() if self._iterator is None else self._iterator:
+            iterator = self._start() if self._iterator is None else self._iterator
+            for item in islice(iterator, 1):
+                use.gave_items, use.rewinds = True, use.exhausted
                 self._read += 1
                 yield item
+                for item in iterator:
+                    self._read += 1
+                    yield item
         except FeedlineError:
             raise
         except Exception as error:
             error.add_note(f"In {self._stage.label}, on item {self._read:,}.")
             raise
+        if use.gave_items and not self._read:
+            raise self._read_already()
+        use.exhausted = True
         # Many sources rewind at their end, so from here on their state would repeat the pass.
         self._ended = True
 

@@ -1,0 +1,60 @@
+import threading
+
+import pytest
+
+import feedline as fl
+from tests.resuming import cut, rest
+
+
+def reads_after_one_item(depth, expected, item=0):
+    """How many items the thread reads while the consumer holds still after its first."""
+    read, reached = [], threading.Event()
+
+    def generate():
+        while True:
+            read.append(1)
+            if len(read) == expected:
+                reached.set()
+            yield item
+
+    with iter(fl.items(generate).prefetch(depth)) as run:
+        next(run)
+        assert reached.wait(30)
+    return len(read)
+
+
+def test_the_thread_reads_ahead_by_the_depth():
+    assert reads_after_one_item(5, 6) == 6
+
+
+def test_a_limit_in_bytes_stops_it_sooner():
+    assert reads_after_one_item(fl.BufferSpec(100, max_bytes=3000), 4, b"x" * 1000) == 4
+
+
+def test_the_state_is_the_consumers_however_far_the_reader_has_run():
+    pipe = fl.items(range(5000)).map(abs).prefetch(1000)
+    assert rest(pipe, cut(pipe, 200)[1]) == list(range(200, 5000))
+
+
+@pytest.mark.parametrize("error", [ValueError, SystemExit])
+def test_an_error_waits_for_its_turn(error):
+    def generate():
+        yield from "ab"
+        raise error
+
+    run = iter(fl.items(generate).prefetch(10))
+    assert [next(run), next(run)] == ["a", "b"]
+    with pytest.raises(error):
+        next(run)
+
+
+def test_dropping_a_run_ends_its_threads():
+    before = set(threading.enumerate())
+    run = iter(fl.items("a").cycle().prefetch(2).threadpool_map(str).prefetch(2))
+    next(run)
+    started = set(threading.enumerate()) - before
+    del run
+    for thread in started:
+        thread.join(30)
+    assert started
+    assert not any(thread.is_alive() for thread in started)
