@@ -2,6 +2,7 @@
 
 from feedline.core.buffers import DEFAULT_BUFFER, UNBOUNDED_BUFFER, BufferSpec
 from feedline.core.errors import DataError, FeedlineError, StateError, WorkerError
+from feedline.insight.profile import profile
 from feedline.io.images import decode_image
 from feedline.io.remote import NetworkError
 from feedline.loader import Loader
@@ -40,6 +41,7 @@ __all__ = [
     "files",
     "items",
     "per_worker",
+    "profile",
     "read_bytes",
     "read_csv",
     "read_json",

@@ -142,3 +142,11 @@ def test_bad_options_are_refused_by_name(options):
 def test_a_dataset_in_place_of_a_pipe_says_how_to_wrap_it():
     with pytest.raises(TypeError, match="items"):
         fl.Loader([1, 2])
+
+
+def test_advance_past_the_end_of_a_pass_that_is_under_way_ends_it():
+    loader = fl.Loader(SHUFFLED)
+    run = iter(loader)
+    assert len(list(islice(run, 50))) == 50
+    loader.advance(60)
+    assert (list(run), list(loader)) == ([], epochs(2)[1][10:])

@@ -1,5 +1,4 @@
 import json
-import random
 from collections import Counter as Tally
 from itertools import islice
 
@@ -98,13 +97,15 @@ def test_an_input_that_does_not_repeat_is_an_error_that_says_what_to_do(between)
         rest(build(lambda x: x % 3), state)
 
 
-def test_stored_items_serve_an_input_that_does_not_repeat():
-    coin, kept = random.Random(0), Spy()
-    pipe = (
-        fl.items(range(2000)).filter(lambda _: coin.random() < 0.5).map(kept).shuffle(50, checkpoint="items").batch(200)
-    )
-    head, state = cut(pipe, 1)
-    assert sorted(x for batch in head + rest(pipe, state) for x in batch) == kept.seen
+@pytest.mark.parametrize("after", [lambda pipe: pipe, lambda pipe: pipe.threadpool_map(abs, max_workers=2)])
+def test_stored_items_serve_an_input_that_does_not_repeat(after):
+    def build(keep):
+        return after(fl.items(range(3000)).filter(keep).shuffle(50, checkpoint="items"))
+
+    for count in range(400, 410):
+        head, state = cut(build(lambda x: x % 2), count)
+        stood_at = 2 * (count + 49)
+        assert sorted(head + rest(build(lambda x: True), state)) == [*range(1, stood_at, 2), *range(stood_at, 3000)]
 
 
 def test_stored_items_are_saved_as_they_were_before_a_later_stage_changed_them():

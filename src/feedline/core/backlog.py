@@ -64,6 +64,7 @@ class Backlog:
     def __init__(self, ctx: Context, source: Stage, spec: BufferSpec, mark: Any, *, store: bool = False) -> None:
         self._ctx = ctx
         self._store = store
+        ctx.run.exact |= store
         self._max_items = spec.buffer_size or sys.maxsize
         self._max_bytes = spec.max_bytes
         self._sizes: dict[int, int] = {}

@@ -58,6 +58,8 @@ class Pass:
     """The restore is under way, so whatever is read now was read before."""
     replay_on_demand: bool = False
     """Set by a stage, when it opens, to forbid reading ahead until the restore is over."""
+    exact: bool = False
+    """Set by a stage, when it opens, whose input may not repeat itself: every item then needs a mark of its own."""
     after_replay: list[Callable[[], None]] = field(default_factory=list)
     shared: dict[Hashable, Any] = field(default_factory=dict)
     observer: Callable[[Stream], None] | None = None

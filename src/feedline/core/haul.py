@@ -17,7 +17,7 @@ class Haul:
     `demanded` says that the consumer is waiting for the first of them.
     """
 
-    __slots__ = ("after", "congested", "effects", "ended", "error", "items", "traces")
+    __slots__ = ("after", "congested", "effects", "ended", "error", "items", "positions", "traces")
 
     def __init__(self, stream: Stream, n: int, *, demanded: bool) -> None:
         self.items: list[Any] = []
@@ -28,6 +28,9 @@ class Haul:
         self.ended = False
         self.after: Position | None = None
         """The position after the last item, unless the stream ended or failed."""
+        self.positions: list[Position] = []
+        """The position after each item, where the run needs exact ones."""
+        exact = stream.ctx.run.exact and n > 1
         state, items, traces, trace = reading, self.items, self.traces, stream.trace
         outer = state.effects, state.ahead, state.congested
         effects: list[Effect] = []
@@ -35,6 +38,8 @@ class Haul:
         try:
             for item in islice(stream.items, n):
                 traces.append(trace())
+                if exact:
+                    self.positions.append(stream.position())
                 if effects:
                     self.effects[len(items)] = effects[:]
                     effects.clear()
@@ -55,6 +60,12 @@ class Haul:
                 self.effects[len(items)] = effects
             self.congested = state.congested
             state.effects, state.ahead, state.congested = outer[0], outer[1], outer[2] or self.congested
+
+    def position(self, given: int) -> Position | None:
+        """The position after the first `given` items, if it was taken."""
+        if 0 < given <= len(self.positions):
+            return self.positions[given - 1]
+        return self.after if given == len(self.items) else None
 
     def reach(self, index: int) -> None:
         """Report the effects that came with an item."""

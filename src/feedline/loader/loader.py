@@ -191,7 +191,11 @@ class Loader(Generic[T_co]):
                 self._restart(self.state_dict())
                 run = self._begin(None)
             driver = run._driver
-            left -= driver.advance(left)
+            try:
+                left -= driver.advance(left)
+            finally:
+                if driver.closed:
+                    run.close()
             self._advanced = run, driver.count
             if left and driver.count == 0:
                 raise ValueError(f"advance({n}) has {left:,} items to go, but epoch {driver.run.epoch} is empty.")

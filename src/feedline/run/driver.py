@@ -82,7 +82,7 @@ class Driver:
             began = asked = perf_counter()
             root = self._open()
             items, spacing = root.items, 1
-            most = 1 if self.compiled.layout.exact else _MOST_BETWEEN_MARKS
+            most = 1 if self.compiled.layout.exact or self.run.exact else _MOST_BETWEEN_MARKS
             while not self.closed and (item := next(items, _END)) is not _END:
                 position, now = root.position(), perf_counter()
                 self.waited += min((now - asked) * spacing, now - began)
@@ -97,7 +97,7 @@ class Driver:
                     yield item
                 del item
                 asked = perf_counter()
-            self.finished = not self.closed
+            self.finished |= not self.closed
         except GeneratorExit:
             raise
         except BaseException as error:

@@ -87,7 +87,7 @@ class _Flat:
 
     def _next_item(self) -> bool:
         # A position for every item would cost more than a short item does, so one is taken after each mark.
-        if self._anchor_wanted:
+        if self._anchor_wanted or self._ctx.run.exact:
             self._anchor, self._anchor_wanted = self._input.position(), False
         item = next(self._input.items, _END)
         if item is _END:

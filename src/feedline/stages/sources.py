@@ -266,7 +266,7 @@ class _Reading:
     def mark(self) -> dict[str, Any]:
         if self._iterator is not None and not self._ended and self._read > self._saved_at:
             started = time.perf_counter()
-            if started >= self._next_save:
+            if started >= self._next_save or self._ctx.run.exact:
                 self._state, self._saved_at = portable.pack(self._data.state_dict()), self._read
                 cost = time.perf_counter() - started
                 # A slow `state_dict` gets a tenth of the time at most; a restore then reads the few items since.
