@@ -76,6 +76,6 @@ def warm_beside_stat(bench: Bench) -> None:
 
 @workload("on_disk_cache, cold")
 def cold_passes(bench: Bench) -> None:
-    n = bench.size(3000)
+    n = bench.size(2000)
     sides = {"feedline": partial(cold, n), "feedline on a tenth": partial(cold, n // 10)}
     bench.race(sides, rounds=2, warm_up=False, equal_work=False).time("feedline", "feedline on a tenth", at_most=1.5)

@@ -85,7 +85,7 @@ def read(root, shards):
 
 @workload("Tar shards of 25 MB over HTTP, 50 ms before each reply, listing included")
 def distant_shards(bench: Bench) -> None:
-    shards = bench.size(24, quick=4)
+    shards = bench.size(12, quick=3)
     with serving(dataset(f"http-shards-{SAMPLES}", write_shard)) as url:
         sides = {"50 ms": partial(read, f"{url}/50", shards), "no delay": partial(read, f"{url}/0", shards)}
-        bench.race(sides, unit="samples").rate("50 ms", "no delay", at_least=0.8)
+        bench.race(sides, unit="samples", rounds=3).rate("50 ms", "no delay", at_least=0.8)

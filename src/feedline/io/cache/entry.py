@@ -12,6 +12,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from os import F_OK, access
 from typing import Any, NamedTuple
 
 from feedline.core.errors import DataError, FeedlineError
@@ -42,6 +43,11 @@ class Digest(NamedTuple):
     def of(self, path: str) -> str:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, self.algorithm).hexdigest()
+
+
+def is_plain_file(key: str) -> bool:
+    """Whether the item is the one file at its key. A warm pass spends its time here, and `stat` costs three of these."""
+    return access(key, F_OK) and not access(beside(key, MANIFEST), F_OK) and not access(key + "/", F_OK)
 
 
 def read_manifest(key: str) -> Manifest | None:

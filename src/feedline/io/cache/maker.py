@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from stat import S_ISREG
 from typing import Any
 
 from feedline.core.errors import DataError, FeedlineError
 from feedline.core.stage import function_name
-from feedline.io.cache.claim import beside
-from feedline.io.cache.entry import MANIFEST, Digest, Draft, making, read_manifest
+from feedline.io.cache.entry import Digest, Draft, is_plain_file, making, read_manifest
 from feedline.io.cache.interior import Interior
 from feedline.io.remote import is_url, redact
 
@@ -60,15 +58,13 @@ class Maker:
         key = item if self.key_fn is None else self.key_fn(item)
         if type(key) is not str:
             key = _as_path(key, "on_disk_cache")
+        if self.checks is None and is_plain_file(key):
+            return [key]
         paths = self._cached(key)
         return self._make(item, _as_path(key, "on_disk_cache")) if paths is None else paths
 
     def _cached(self, key: str) -> list[str] | None:
-        try:
-            is_file = S_ISREG(os.stat(key).st_mode)
-        except OSError:
-            is_file = False
-        if is_file and not os.access(beside(key, MANIFEST), os.F_OK):
+        if is_plain_file(key):
             paths = [key]
         elif (manifest := read_manifest(key)) and manifest.whole and manifest.note != _INCOMPLETE:
             paths = manifest.paths

@@ -34,8 +34,10 @@ class _InputPass(Pass):
     """
 
     def __init__(self, outer: Pass, journals: Journals) -> None:
-        own = {"epoch": 0, "journals": journals, "replaying": False, "replay_on_demand": False, "shared": {}}
-        vars(self).update({each.name: getattr(outer, each.name) for each in fields(outer)}, after_replay=[], **own)
+        own = {"epoch": 0, "journals": journals, "replaying": False, "replay_on_demand": False, "exact": False}
+        vars(self).update(
+            {each.name: getattr(outer, each.name) for each in fields(outer)}, after_replay=[], shared={}, **own
+        )
         self._outer = outer
 
     @property
