@@ -1,0 +1,86 @@
+"""`feedline peek`."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from feedline.cli import reading
+from feedline.cli.output import as_text, print_json
+from feedline.insight.text import counted, printable, size, table
+from feedline.io.remote import redact
+
+SUMMARY = "Show the first records of a file or URL, and their fields."
+EXAMPLE = "Example: feedline peek 'data/train-{000..099}.tar' -n 3"
+
+_MOST_CHARACTERS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    reading.add_arguments(parser)
+    parser.add_argument("-n", "--records", type=reading.positive, default=5, metavar="N", help="how many (default: 5)")
+    parser.add_argument("--decode", action="store_true", help="decode a sample's fields by their extensions")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = reading.list_paths(arguments)
+    records: list[Any] = []
+    read = []
+    for path in paths:
+        format = reading.format_of(path, arguments)
+        pipe = reading.records(path, format, arguments).header(arguments.records - len(records))
+        records += pipe.decode() if arguments.decode and format in reading.PACKED else pipe
+        read.append({"path": redact(path), "format": format})
+        if len(records) == arguments.records:
+            break
+    fields = _fields(records)
+    if arguments.json:
+        print_json({"files": len(paths), "read": read, "fields": fields, "records": records})
+        return 0
+    more = f", the first of {counted(len(paths), 'file')}" if len(paths) > 1 else ""
+    print(printable(f"{read[0]['path']} ({read[0]['format']}{more})"))
+    if fields:
+        print("\n" + table([("field", "type"), *fields.items()]))
+    for number, record in enumerate(records):
+        print(f"\nrecord {number}")
+        parts = _parts(record)
+        width = max((len(name) for name in parts), default=0)
+        for name, value in parts.items():
+            print(printable(f"  {name:{width}}  {_show(value)}" if width else f"  {_show(value)}"))
+    if not records:
+        print("No records.")
+    return 0
+
+
+def _parts(record: Any) -> dict[str, Any]:
+    if isinstance(record, Mapping) and record:
+        return {str(name): value for name, value in record.items()}
+    return dict(zip(("path", "data"), record, strict=True)) if isinstance(record, tuple) else {"": record}
+
+
+def _fields(records: list[Any]) -> dict[str, str]:
+    """The types that each field was seen with."""
+    seen: dict[str, list[str]] = {}
+    for record in records:
+        if record and isinstance(record, Mapping | tuple):
+            for name, value in _parts(record).items():
+                seen.setdefault(name, []).append(_type(value))
+    return {
+        name: " or ".join(dict.fromkeys(types)) + (" (not in all)" if len(types) < len(records) else "")
+        for name, types in seen.items()
+    }
+
+
+def _type(value: Any) -> str:
+    return f"{value.dtype} array" if hasattr(value, "dtype") else "null" if value is None else type(value).__name__
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, bytes):
+        text = as_text(value)
+        return f"<{size(len(value))}>" + (f" {_show(text)}" if text else "")
+    if hasattr(value, "dtype"):
+        return f"<{value.dtype} {list(value.shape)}>" + (f" {_show(value.tolist())}" if value.size <= 16 else "")
+    text = repr(value)
+    return text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."

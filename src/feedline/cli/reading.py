@@ -1,0 +1,88 @@
+"""What the commands that read data files share: their options, and the choice of a reader."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+from feedline.cli.output import UsageError
+from feedline.io.formats.guess import reader_for
+from feedline.io.reading.opening import Storage
+from feedline.io.remote import is_url, redact
+from feedline.io.source import Source
+from feedline.pipe import readers
+
+if TYPE_CHECKING:
+    from feedline.pipe import Pipe
+
+FORMATS = "lines", "jsonl", "json", "csv", "parquet", "tfrecord", "webdataset", "tar", "zip", "bytes"
+PACKED = "webdataset", "tar", "zip", "bytes"
+"""The formats whose records hold bytes under file names."""
+_TEXTS = "lines", "jsonl", "json", "csv"
+
+
+def positive(text: str) -> int:
+    """An argument's type."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        # The text is not repeated, since it may hold a key.
+        raise argparse.ArgumentTypeError('expected a JSON object, such as {"anon": true}')
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob, brace pattern or URL")
+    group = parser.add_argument_group("how to read")
+    group.add_argument(
+        "--format", choices=FORMATS, metavar="NAME", help=f"{', '.join(FORMATS)} (default: worked out for each file)"
+    )
+    group.add_argument("--encoding", help="of text files (default: UTF-8, or what a byte-order mark says)")
+    group.add_argument("--delimiter", help=r"of CSV files; \t is a tab (default: worked out)")
+    group.add_argument(
+        "--skip-rows", type=int, metavar="N", help="lines above a CSV file's header (default: worked out)"
+    )
+    group.add_argument("--no-header", action="store_true", help="a CSV file's first row is data")
+    group.add_argument("--no-quoting", action="store_true", help="quotes in a CSV file are plain text")
+    group.add_argument("--storage-options", type=_json_object, metavar="JSON", help="fsspec's options for URLs")
+
+
+def list_paths(arguments: argparse.Namespace) -> list[str]:
+    return list(readers.files(arguments.paths, storage_options=arguments.storage_options))
+
+
+def format_of(path: str, arguments: argparse.Namespace) -> str:
+    if arguments.format:
+        return str(arguments.format)
+    if arguments.delimiter or arguments.no_header:
+        return "csv"
+    if not is_url(path) and not os.path.isfile(path):
+        raise UsageError(f"{path} can be read only once, so its format cannot be worked out first. Pass --format.")
+    with Storage(arguments.storage_options).open(path, None, whole=False) as file:
+        return reader_for(Source(file, redact(path), seekable=file.seekable())).removeprefix("read_")
+
+
+def records(path: str, format: str, arguments: argparse.Namespace, **options: Any) -> Pipe[Any]:
+    options["storage_options"] = arguments.storage_options
+    if format in _TEXTS:
+        options["encoding"] = arguments.encoding
+    if format == "csv":
+        options |= {
+            "header": not arguments.no_header,
+            "delimiter": "\t" if arguments.delimiter == r"\t" else arguments.delimiter,
+            "skip_rows": arguments.skip_rows,
+            "quoting": csv.QUOTE_NONE if arguments.no_quoting else None,
+        }
+    pipe: Pipe[Any] = getattr(readers, f"read_{format}")([path], **options)
+    return pipe

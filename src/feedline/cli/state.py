@@ -1,0 +1,106 @@
+"""`feedline state`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from feedline.cli.output import UsageError, print_json
+from feedline.core.extras import require
+from feedline.insight.text import counted, printable, size, table
+from feedline.run.state import State, check_format
+
+SUMMARY = "Explain a checkpoint: where it stands, and what it can be loaded into."
+EXAMPLE = "Example: feedline state checkpoint.json"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", metavar="FILE", help="JSON or a file from torch.save, with a state anywhere in it; - is stdin"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    found = [_describe(where, check_format(state)) for where, state in _states(_load(arguments.path), "")]
+    if not found:
+        raise UsageError(f"{arguments.path} holds no feedline state. Save what loader.state_dict() returns.")
+    if arguments.json:
+        print_json({"states": found})
+    else:
+        print("\n\n".join(map(_text, found)))
+    return 0
+
+
+def _load(path: str) -> Any:
+    if path == "-":
+        data = sys.stdin.buffer.read()
+    else:
+        with open(path, "rb") as file:
+            if (head := file.read(4)) == b"PK\x03\x04":
+                return _load_torch(path)
+            data = head + file.read()
+    if data.startswith(b"\x80"):
+        raise UsageError(f"{path} is a pickle, and loading one can run code. Save the state as JSON.")
+    try:
+        return json.loads(data)
+    except ValueError as error:
+        raise UsageError(f"{path} is neither JSON nor a file from torch.save: {error}.") from error
+
+
+def _load_torch(path: str) -> Any:
+    torch = require("torch", "torch", "Reading a file from torch.save")
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except Exception as error:
+        raise UsageError(
+            f"{path} is damaged, or holds objects that torch.load(weights_only=True) refuses. Save the state as JSON."
+        ) from error
+
+
+def _states(value: Any, where: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) and isinstance(value.get("feedline"), int):
+        yield where, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _states(part, f"{where}[{key!r}]")
+
+
+def _describe(where: str, state: State) -> dict[str, Any]:
+    layout = state["layout"]
+    return {
+        "at": where,
+        "version": state["feedline"],
+        "seed": state["seed"],
+        "epoch": state["epoch"],
+        "items": state["position"]["count"] if state["position"] else 0,
+        "skips": state["skips"],
+        **{name: layout[name] for name in ("rank", "world_size", "lanes")},
+        "bytes": len(json.dumps(state)),
+        "stages": state["plan"],
+    }
+
+
+def _text(state: dict[str, Any]) -> str:
+    position = f"after {counted(state['items'], 'item')}" if state["items"] else "at its start"
+    lanes = state["lanes"]
+    sizes = ", ".join(str(size) for size in range(1, lanes + 1) if lanes % size == 0)
+    stages = [
+        (stage["node"], ", ".join(f"{name}={value!r}" for name, value in stage.items() if name != "node"))
+        for stage in state["stages"]
+    ]
+    lines = [
+        printable(
+            f"State{state['at'] and ' at ' + state['at']}: format {state['version']}, {size(state['bytes'])} as JSON."
+        ),
+        f"Epoch {state['epoch']}, {position}. Seed {state['seed']}. {counted(state['skips'], 'error')} skipped so far.",
+        f"Saved by rank {state['rank']} of {state['world_size']}, with {counted(lanes, 'lane')}.",
+        *([f"With the states of all ranks merged, it resumes on a world size of {sizes}."] if lanes > 1 else []),
+        "",
+        "It loads into a pipeline with these stages and arguments. Maps, workers and prefetching may differ.",
+        "",
+        table([("stage", "arguments"), *stages]),
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,54 @@
+"""`explain`: the plan as a table."""
+
+from __future__ import annotations
+
+from feedline.insight.plan.facts import Facts, describe
+from feedline.insight.plan.outline import Outline, Row
+from feedline.insight.text import Printed, counted, printable, table
+from feedline.run.compile import Compiled
+
+_COLUMNS = "#", "stage", "reads", "made at", "length", "buffer", "runs on", "lanes", "resumes"
+
+
+def explain(compiled: Compiled) -> str:
+    """Print the plan, and return the text."""
+    outline = Outline(compiled)
+    facts = describe(outline)
+    straight = all(row.inputs == outline.rows[at - 1 : at] for at, row in enumerate(outline.rows))
+    rows = [(str(row.number), row.label, "" if straight else _inputs(row), row.made_at, *rest) for row, *rest in facts]
+    notes = map(printable, [*_lane_notes(outline, facts), *_resume_notes(outline)])
+    text = "\n".join([table([_COLUMNS, *rows], right={"#", "length"}), "", *notes])  # type: ignore[list-item]
+    print(text)
+    return Printed(text)
+
+
+def _inputs(row: Row) -> str:
+    names = [f"{name}=" for name in row.stages[0].input_names] or [""] * len(row.inputs)
+    return ", ".join(f"{name}#{source.number}" for name, source in zip(names, row.inputs, strict=True))
+
+
+def _lane_notes(outline: Outline, facts: list[Facts]) -> list[str]:
+    layout = outline.layout
+    if layout.lanes == 1:
+        return ["One lane: the data is not split."]
+    own = counted(layout.lanes // layout.world_size, "lane")
+    notes = [f"Rank {layout.rank} of {layout.world_size} runs {own} of {layout.lanes:,}."]
+    for each in facts:
+        label = each.row.label
+        if each.lanes == "SPLIT after":
+            notes.append(
+                f"Lanes split after {label}: every lane reads all of the data up to there, and keeps its part."
+            )
+        elif each.lanes == "SPLIT by index":
+            notes.append(f"Lanes split at {label}, by index: a lane looks up and maps only its own items.")
+        elif each.lanes.startswith("SPLIT"):
+            notes.append(f"Lanes split in {label}: a lane reads only its own part.")
+    return notes
+
+
+def _resume_notes(outline: Outline) -> list[str]:
+    return [
+        f"{row.label} at {row.made_at} may have to re-read from the start of the epoch, so a late resume takes longer."
+        for row in outline.rows
+        if row.rereads
+    ] or ["A resume goes straight to its position, and reads again only what the buffers held."]

@@ -1,0 +1,85 @@
+"""Stand-ins for pools, which send timed jobs and keep the timings that come back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from feedline.core.context import Resources
+from feedline.insight.measuring.jobs import Timing, timed
+from feedline.stages.parallel.pools import Placement
+from feedline.workers.pool import Job, Pool, Ticket
+
+T = TypeVar("T")
+
+
+class WatchedResources(Resources):
+    def __init__(self, room: list[int]) -> None:
+        super().__init__()
+        self._room = room
+        self.pools: dict[Placement, WatchedPool] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        if not isinstance(key, Placement):
+            return super().get(key, make)
+        pool = self.pools[key] = super().get(key, lambda: WatchedPool(cast(Pool, make()), self._room))
+        return cast(T, pool)
+
+
+class WatchedPool:
+    def __init__(self, pool: Pool, room: list[int]) -> None:
+        self._pool, self._room = pool, room
+        self._timed: dict[Job, Job] = {}
+        self._unread: set[_WatchedTicket] = set()
+        self.timings: list[tuple[Job, Timing]] = []
+        self.nbytes = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
+
+    def _job(self, job: Job) -> Job:
+        return self._timed.get(job) or self._timed.setdefault(job, timed(job))
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        self._pool.start([self._job(job) for job in jobs])
+
+    def warm_up(self) -> None:
+        """Wait until the workers have started and loaded their jobs, which is no part of any stage's time."""
+        if self._pool.remote:
+            for ticket in [
+                self._pool.submit(job, None) for job in self._timed.values() for _ in range(self._pool.size)
+            ]:
+                ticket.result()
+
+    def submit(self, job: Job, payload: Any) -> Ticket:
+        ticket = _WatchedTicket(self, job, self._pool.submit(self._job(job), (payload, self._room[0] > 0)))
+        self._unread.add(ticket)
+        return cast(Ticket, ticket)
+
+    def note(self, ticket: _WatchedTicket, timing: Timing) -> None:
+        with suppress(KeyError):
+            self._unread.remove(ticket)
+            self._room[0] -= len(timing.spans)
+            self.timings.append((ticket.job, timing))
+            self.nbytes += ticket.nbytes
+
+    def gather(self) -> None:
+        """Take the timings of work that was done ahead, and that nobody will ask for."""
+        for ticket in list(self._unread):
+            if ticket.done():
+                with suppress(Exception):
+                    ticket.result()
+
+
+class _WatchedTicket:
+    def __init__(self, pool: WatchedPool, job: Job, ticket: Ticket) -> None:
+        self._pool, self.job, self._ticket = pool, job, ticket
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ticket, name)
+
+    def result(self) -> Any:
+        result, timing = self._ticket.result()
+        self._pool.note(self, timing)
+        return result

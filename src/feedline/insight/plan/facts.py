@@ -1,0 +1,137 @@
+"""What `explain` and the graph say of each stage."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from feedline.core.buffers import BufferSpec
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Stage, walk
+from feedline.insight.plan.outline import Outline, Row
+from feedline.insight.text import counted, size
+from feedline.io.reading.stage import Read
+from feedline.run.lanes.split import Split
+from feedline.stages.parallel.pools import Coroutines, Placement, Processes, Threads
+from feedline.stages.sharding import ShardingFilter
+from feedline.stages.sources import Streamed
+
+REREADS = "RE-READS from the start"
+
+
+class Facts(NamedTuple):
+    row: Row
+    length: str
+    buffer: str
+    place: str
+    lanes: str
+    resumes: str
+
+
+class _WatchedSplit(Split):
+    """Splits the plan as the loader does, and notes what happens to each stage."""
+
+    def __init__(self, lanes: int) -> None:
+        super().__init__(lanes)
+        self.parts: dict[Stage, Stage] = {}
+        self.dealt: set[Stage] = set()
+
+    def __call__(self, stage: Stage) -> Stage:
+        self.parts[stage] = part = super().__call__(stage)
+        return part
+
+    def after(self, stage: Stage) -> Stage:
+        self.dealt.add(stage)
+        self.parts[stage] = part = super().after(stage)
+        return part
+
+    def role(self, row: Row) -> str:
+        if row.added:
+            return ""
+        if not any(stage in self.parts for stage in row.stages):
+            return "by index" if any(row.last in walk(top) for top in self.dealt if top.indexed) else "all data"
+        if any(stage in self.dealt for stage in row.stages):
+            return "SPLIT by index" if row.last.indexed else "SPLIT after"
+        if not any(source.last in self.parts for source in row.inputs):
+            return "SPLIT by file" if isinstance(row.last, Read) else "SPLIT within"
+        return "own part"
+
+
+def describe(outline: Outline, *, may_read: bool = True) -> list[Facts]:
+    """The facts of each row. Without `may_read`, a length that has to be added up by a `len_fn` is left open."""
+    layout = outline.layout
+    own = range(layout.rank, layout.lanes, layout.world_size)
+    split = _WatchedSplit(layout.lanes)
+    if layout.lanes > 1:
+        split(outline.result.last)
+
+    def length(row: Row) -> str:
+        if not may_read and any(getattr(stage, "total", None) for stage in walk(row.last)):
+            return "unknown"
+        if row.last not in split.parts or row.last in split.dealt:
+            whole = row.last.length(WHOLE)
+            if row.last not in split.parts or whole in (None, ENDLESS) or layout.world_size == 1:
+                return _length(whole)
+        lengths = [split.parts[row.last].length(Share(lane, layout.lanes)) for lane in own]
+        here = None if None in lengths else sum(part or 0 for part in lengths)
+        return _length(here) + (" here" if layout.world_size > 1 and here not in (None, ENDLESS) else "")
+
+    return [
+        Facts(
+            row,
+            length(row),
+            _buffer(row.buffer, 1 if row.added else len(own)),
+            place(row),
+            split.role(row) if layout.lanes > 1 else "",
+            _resumes(row),
+        )
+        for row in outline.rows
+    ]
+
+
+def _length(length: Length) -> str:
+    return "unknown" if length is None else "endless" if length == ENDLESS else f"{int(length):,}"
+
+
+def _buffer(spec: BufferSpec | None, lanes: int) -> str:
+    if spec is None:
+        return ""
+
+    def limit(times: int) -> str:
+        items = [f"{spec.buffer_size * times:,}"] if spec.buffer_size else []
+        return " or ".join(items + ([size(spec.max_bytes * times)] if spec.max_bytes else []))
+
+    return "no limit" if not limit(1) else limit(1) if lanes == 1 else f"{limit(1)} x {lanes} lanes = {limit(lanes)}"
+
+
+def place(row: Row, workers: int | None = None) -> str:
+    """Where a row's work is done. `workers` is the size of its pool, once there is one."""
+    if row.pool is not None:
+        return pool_name(row.pool, workers)
+    return "caller" if row.thread is None else "prefetch thread"
+
+
+def pool_name(placement: Placement, workers: int | None = None) -> str:
+    spec = placement.spec
+    kinds = {Processes: "process", Threads: "thread", Coroutines: "coroutine"}
+    noun = next((name for kind, name in kinds.items() if isinstance(spec, kind)), None)
+    if noun is None:
+        return "threads" if type(spec).__name__.startswith("_") else type(spec).__name__
+    given = getattr(spec, "size", None)
+    workers = workers or (given if isinstance(given, int) else 0)
+    return counted(workers, noun).removeprefix("0 ") + (" (auto)" if given == "auto" else "")
+
+
+def _resumes(row: Row) -> str:
+    stage = row.last
+    if row.rereads:
+        return REREADS
+    if stage.indexed:
+        return "by index"
+    if isinstance(stage, Streamed):
+        return "by its state_dict"
+    if isinstance(stage, Read):
+        return "by file and offset"
+    if stage.transparent or isinstance(stage, ShardingFilter):
+        return "with its input"
+    if row.buffer is not None:
+        return "stores its buffer" if getattr(stage, "checkpoint", None) == "items" else "refills its buffer"
+    return "by position"

@@ -1,0 +1,1 @@
+"""From measurements to a verdict, a table, a trace and a page."""
