@@ -40,8 +40,8 @@ class Server(http.server.ThreadingHTTPServer):
         self.files = {}
         self.faults = defaultdict(deque)
         self.requests = []
-        self.ranges = self.etags = self.lengths = self.heads = True
-        self.longest_range = self.tls = None
+        self.ranges = self.etags = self.lengths = True
+        self.longest_range = self.tls = self.head_status = None
         self.on_request = lambda request: None
         self.stalled = threading.Event()
         self.closing = threading.Event()
@@ -99,8 +99,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.close_connection = True
         server.requests.append(request := Request(self.command, path, dict(self.headers)))
         server.on_request(request)
-        if self.command == "HEAD" and not server.heads:
-            return self.reply(403)
+        if self.command == "HEAD" and server.head_status:
+            return self.reply(server.head_status)
         fault = server.faults[path].popleft() if self.command == "GET" and server.faults[path] else None
         match fault:
             case int():

@@ -41,8 +41,9 @@ def test_many_urls_are_looked_up_together(server):
     assert list_remote_many(urls, {"retries": 0}) == [[(url, n)] for n, url in enumerate(urls)]
 
 
-def test_a_server_that_refuses_head_still_gives_sizes(server):
-    server.heads = False
+@pytest.mark.parametrize("status", [200, 403, 405])
+def test_a_server_whose_head_tells_nothing_still_gives_sizes(server, status):
+    server.head_status = status
     urls = [server.put("/a", b"abc"), server.put("/b", b"") + "?Expires=1&Signature=x"]
     assert list_remote_many(urls) == [[(urls[0], 3)], [(urls[1], 0)]]
 

@@ -46,7 +46,7 @@ class Digest(NamedTuple):
 
 
 def is_plain_file(key: str) -> bool:
-    """Whether the item is the one file at its key. A warm pass spends its time here, and `stat` costs three of these."""
+    """Whether the item is the one file at its key. A warm pass spends its time here, and `stat` is slower."""
     return access(key, F_OK) and not access(beside(key, MANIFEST), F_OK) and not access(key + "/", F_OK)
 
 

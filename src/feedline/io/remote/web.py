@@ -54,7 +54,9 @@ class Web(Endpoint):
         if identity(self._url) == self._url:
             try:
                 with self._request("HEAD", {}, cancellation) as (response, url):
-                    return _describe(response)[0]._replace(is_folder=self._led_to_folder(url))
+                    info = _describe(response)[0]._replace(is_folder=self._led_to_folder(url))
+                if info.size != 0:  # Servers that make up a body on demand give 0 for the one that HEAD leaves out.
+                    return info
             except Fault as fault:
                 if fault.status not in (400, 403, 405, 501):
                     raise
