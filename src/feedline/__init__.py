@@ -7,7 +7,9 @@ from feedline.io.images import decode_image
 from feedline.io.remote import NetworkError
 from feedline.loader import Loader
 from feedline.pipe import Pipe
+from feedline.pipe.branching import traverse
 from feedline.pipe.download import download
+from feedline.pipe.merging import mix
 from feedline.pipe.readers import (
     files,
     read_bytes,
@@ -23,6 +25,7 @@ from feedline.pipe.readers import (
 )
 from feedline.pipe.sources import items
 from feedline.pipe.writing import write_shards
+from feedline.run.lanes.merge import merge_states
 from feedline.workers.per_worker import per_worker
 
 __all__ = [
@@ -40,6 +43,8 @@ __all__ = [
     "download",
     "files",
     "items",
+    "merge_states",
+    "mix",
     "per_worker",
     "profile",
     "read_bytes",
@@ -52,5 +57,6 @@ __all__ = [
     "read_tfrecord",
     "read_webdataset",
     "read_zip",
+    "traverse",
     "write_shards",
 ]

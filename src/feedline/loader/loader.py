@@ -49,7 +49,8 @@ class Loader(Generic[T_co]):
         seed: Defaults to 0, or to the seed of a loaded state.
         prefetch: How far a thread reads ahead of the consumer: items, a `BufferSpec`, `None` for no limit, or 0 for no
             thread. The default is 16 items within 64 MiB with workers, and 0 without.
-        timeout: The seconds that one call of a function may take on a worker or in a pool, before a `WorkerError`.
+        timeout: The seconds that one call of a function may take on a worker or in a pool, before a `WorkerError`,
+            and that a rank may wait for the others to agree.
         progress: Show a bar on rank 0.
         rank, world_size, group: This process's data-parallel place. By default it comes from torch.distributed, or
             else from torchrun's variables.
@@ -87,7 +88,8 @@ class Loader(Generic[T_co]):
         self._resources = Resources()
         weakref.finalize(self, self._resources.close)
         self._compiled = self._compile(Layout.of(rank, world_size, group, lanes, uneven))
-        if timeout is not None and not any(isinstance(stage, Trip) for stage in walk(self._compiled.root)):
+        pooled = any(isinstance(stage, Trip) for stage in walk(self._compiled.root))
+        if timeout is not None and not pooled and self._compiled.layout.world_size == 1:
             warnings.warn("timeout has no effect here: it applies to functions on workers or in pools.", stacklevel=2)
         self._plan = states.describe(self._compiled.named)
         self._meter = Meter(self._resources, progress and self._compiled.layout.rank == 0)

@@ -7,16 +7,31 @@ from typing import Any
 from feedline.core.stage import WHOLE
 from feedline.pipe.base import T_co, exact_length
 from feedline.pipe.batching import Batching
+from feedline.pipe.branching import Branching
 from feedline.pipe.caching import Caching
 from feedline.pipe.decoding import Decoding
+from feedline.pipe.devices import Devices
+from feedline.pipe.grouping import Grouping
 from feedline.pipe.looking import Looking
 from feedline.pipe.mapping import Mapping
+from feedline.pipe.merging import Merging
 from feedline.pipe.ordering import Ordering
 
 __all__ = ["Pipe"]
 
 
-class Pipe(Mapping[T_co], Ordering[T_co], Batching[T_co], Looking[T_co], Decoding[T_co], Caching[T_co]):
+class Pipe(
+    Mapping[T_co],
+    Ordering[T_co],
+    Batching[T_co],
+    Grouping[T_co],
+    Merging[T_co],
+    Branching[T_co],
+    Devices[T_co],
+    Looking[T_co],
+    Decoding[T_co],
+    Caching[T_co],
+):
     """A plan for a stream of items. It is a value: each method gives a new pipe, and each pass gives the same stream.
 
     Iterating it runs epoch 0 with seed 0 in this process. A `Loader` adds epochs, workers and ranks.

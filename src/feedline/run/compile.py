@@ -11,7 +11,6 @@ from feedline.core.stage import WHOLE, Stage
 from feedline.run.lanes import Layout
 from feedline.stages.parallel.placement import place
 from feedline.stages.parallel.pools import Placement
-from feedline.stages.prefetch import Prefetch
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ def compile_plan(
     named = name_nodes(plan)
     root = place(lower(layout.arrange(named)), workers)
     if prefetch is not None:
-        root = Prefetch(root, prefetch)
+        root = layout.prefetching(root, prefetch)
     _refuse_global_seeds_on_threads(root, False, set())
     return Compiled(named, root, layout)
 

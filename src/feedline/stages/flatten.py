@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 from feedline.core.context import Context
@@ -15,8 +16,6 @@ from feedline.stages.maps import Dropping, Map
 
 BALANCED = 100
 """With this many items in each lane, one more or less is within 1%."""
-
-_END = object()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,18 +53,23 @@ class Flatten(Unary):
         flat = _Flat(self, ctx, mark)
         return Cursor(flat.items(), flat.mark, origin=flat.origin)
 
-    def parts(self, item: Any) -> Iterable[Any]:
-        return _unbatched(item, self.depth) if self.title == "unbatch()" else item
+    def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
+        """The parts of each item."""
+        if self.title != "unbatch()":
+            return items
+        return (item if type(item) is list and self.depth == 1 else _unbatched(item, self.depth) for item in items)
 
 
-def _unbatched(item: Any, depth: int) -> Iterable[Any]:
+def _unbatched(item: Any, depth: int) -> Iterator[Any]:
     if depth == 0 or (depth < 0 and not isinstance(item, list)):
-        return (item,)
+        yield item
+        return
     if isinstance(item, Mapping) and all(map(_is_batch, item.values())):
         item = [dict(zip(item, row, strict=True)) for row in zip(*item.values(), strict=True)]
-    elif not _is_batch(item) or isinstance(item, Mapping):
+    elif not _is_batch(item):
         raise TypeError(f"unbatch found a {type(item).__name__} where it expected a batch.\nLower unbatch_level.")
-    return item if depth == 1 else (leaf for part in item for leaf in _unbatched(part, depth - 1))
+    for part in item:
+        yield from _unbatched(part, depth - 1)
 
 
 def _is_batch(item: Any) -> bool:
@@ -79,42 +83,37 @@ class _Flat:
         self._given = 0 if mark is None else int(mark["given"])
         """How many parts of the current item have been given."""
         self._earlier = 0 if mark is None else int(mark["earlier"])
-        self._parts: Iterator[Any] | None = None
+        self._rest: Iterator[Any] | None = None
+        """What is left of the item that a restore stopped in."""
         self._anchor: Any = None
         self._anchor_wanted = True
         if self._given:
             ctx.on_restore(self._restore)
 
-    def _next_item(self) -> bool:
-        # A position for every item would cost more than a short item does, so one is taken after each mark.
-        if self._anchor_wanted or self._ctx.run.exact:
-            self._anchor, self._anchor_wanted = self._input.position(), False
-        item = next(self._input.items, _END)
-        if item is _END:
-            return False
-        try:
-            self._parts = fused(self._stage.parts(item))
-        except Exception as error:
-            raise self._blame(error)  # noqa: B904 - `blame` has chained it
-        return True
-
-    def _blame(self, error: Exception) -> BaseException:
-        return blame(error, self._stage.label, locate(self._input.trace()))
-
     def _restore(self) -> None:
-        if not self._next_item() or self._parts is None or drain(self._parts, self._given) < self._given:
+        self._anchor = self._input.position()
+        for parts in islice(self._stage.groups(self._input.items), 1):
+            self._rest = fused(parts)
+        if self._rest is None or drain(self._rest, self._given) < self._given:
             raise self._ctx.diverged(f"an item that had given {self._given:,} parts now gives fewer")
 
     def items(self) -> Iterator[Any]:
-        while self._parts is not None or self._next_item():
-            assert self._parts is not None
+        stream, exact = self._input, self._ctx.run.exact
+        groups = self._stage.groups(stream.items)
+        if self._rest is None:
+            self._anchor = stream.position()
+        for parts in chain(() if self._rest is None else [self._rest], groups):
             try:
-                for part in self._parts:
+                for part in parts:
                     self._given += 1
                     yield part
             except Exception as error:
-                raise self._blame(error)  # noqa: B904 - `blame` has chained it
-            self._earlier, self._given, self._parts = self._earlier + self._given, 0, None
+                raise blame(error, self._stage.label, locate(stream.trace()))  # noqa: B904 - `blame` has chained it
+            self._earlier += self._given
+            self._given = 0
+            # A position for every item would cost more than a short item does, so one is taken after each mark.
+            if self._anchor_wanted or exact:
+                self._anchor, self._anchor_wanted = stream.position(), False
         promised = getattr(self._stage.total, "known", None)
         if promised is not None and self._ctx.share == WHOLE and promised != self._earlier:
             raise DataError(
