@@ -1,0 +1,1 @@
+"""One input, several outputs: `fork`, `demux`, `unzip` and `random_split`."""

@@ -1,0 +1,116 @@
+"""`fork`, `demux` and `unzip`: a junction in the plan, and the branches that leave it."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from feedline.core.context import Context
+from feedline.core.stage import Length, Share, Splitter, Stage, Unary, function_name, walk
+from feedline.core.stream import Cursor
+from feedline.stages.branching.hub import Hub
+from feedline.stages.branching.junction import Junction, Route
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fork(Junction):
+    copy: Literal["shallow", "deep"] | None = None
+
+    name = "fork"
+
+    def view(self, branch: int) -> Callable[[Any], Any] | None:
+        # The last branch copies too, or the others could see what it does to the original.
+        return {None: None, "shallow": copy.copy, "deep": copy.deepcopy}[self.copy]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unzip(Junction):
+    sequence_length: int
+
+    name = "unzip"
+
+    def view(self, branch: int) -> Callable[[Any], Any]:
+        return operator.itemgetter(branch)
+
+    def route(self) -> Route:
+        def check(item: Any) -> None:
+            if len(item) != self.sequence_length:
+                raise ValueError(f"unzip has sequence_length={self.sequence_length}, and met one of {len(item)}.")
+
+        return check
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Demux(Junction):
+    classifier_fn: Callable[[Any], Any]
+    drop_none: bool = False
+
+    name = "demux"
+    broadcasts = False
+
+    def shape(self) -> dict[str, Any]:
+        return {"num_instances": len(self.branches), "drop_none": self.drop_none}
+
+    def route(self) -> Route:
+        classify, classes = self.classifier_fn, len(self.branches)
+
+        def route(item: Any) -> int | None:
+            found = classify(item)
+            if type(found) is int and 0 <= found < classes:
+                return found
+            if found is None and self.drop_none:
+                return None
+            # NumPy's bool, which a comparison gives, has no `__index__`.
+            whole = hasattr(found, "__index__") or getattr(found, "dtype", None) == "bool"
+            if whole and 0 <= int(found) < classes:
+                return int(found)
+            advice = "Pass drop_none=True to leave such items out." if found is None else "Mend it, or add branches."
+            raise ValueError(
+                f"classifier_fn ({function_name(classify)}) gave {found!r}, and demux has the classes 0 to "
+                f"{classes - 1}.\n{advice}"
+            )
+
+        return route
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Branch(Unary):
+    source: Junction = field()
+    index: int
+
+    name = "branch"
+
+    @property
+    def label(self) -> str:
+        return f"branch({self.index})"
+
+    def shape(self) -> dict[str, Any]:
+        return {"index": self.index}
+
+    def length(self, share: Share) -> Length:
+        return self.source.length(share) if self.source.broadcasts else None
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        def make() -> Hub:
+            return Hub(self.source, lambda: Context(ctx.run, self.source, ctx.lane, ctx.share, ctx.passes))
+
+        # A `cycle` over one branch opens it when its siblings are under way. It then reads the input for itself.
+        alone = mark is not None and bool(mark["alone"])
+        hub = make() if alone else ctx.shared(make, self.source)
+        if not hub.joinable:
+            hub, alone = make(), True
+        reader = hub.join(self.index, mark)
+        ctx.on_restore(hub.start)
+        ctx.on_interrupt(lambda: hub.interrupt(reader))
+        ctx.on_close(lambda: hub.leave(reader))
+        return Cursor(hub.items(reader), lambda: hub.mark(reader) | {"alone": alone}, trace=reader.trace)
+
+
+def junctions(plan: Stage) -> list[Junction]:
+    return [stage for stage in walk(plan) if isinstance(stage, Junction)]

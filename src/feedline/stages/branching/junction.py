@@ -1,0 +1,50 @@
+"""The node of a plan that several branches read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
+
+from feedline.core.buffers import BufferSpec, limits
+from feedline.core.stage import Length, Share, Splitter, Stage, Unary
+
+Route: TypeAlias = Callable[[Any], int | None]
+
+
+class Outside(dict[str, Any]):
+    """Holds the pass that branches share when they are iterated bare. No copy of the plan gets it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outside, ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Junction(Unary):
+    """It is never opened itself: its branches share a `Hub`, which opens its input."""
+
+    branches: tuple[int, ...]
+    buffer: BufferSpec
+    """It only raises, so it is no part of the shape."""
+    outside: Outside = field(default_factory=Outside, init=False)
+
+    broadcasts: ClassVar[bool] = True
+    """Every branch gets every item."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={value}' for name, value in limits(self.buffer).items())})"
+
+    def length(self, share: Share) -> Length:
+        return self.source.length(share)
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+    def route(self) -> Route | None:
+        """A function that sees each item once. Unless the junction broadcasts, it names the item's branch, or none."""
+        return None
+
+    def view(self, branch: int) -> Callable[[Any], Any] | None:
+        """A function that makes an item into what one branch yields."""
+        return None

@@ -1,0 +1,67 @@
+"""How much a junction holds for its branches, against how much it may."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from feedline.stages.branching.junction import Junction
+
+_SPARE_ITEMS, _SPARE_BYTES, _SPARE_BUFFERS = 10_000, 256 * 2**20, 3
+
+
+class Queue:
+    """What waits for one branch. One thread puts and another takes, so each has a count of bytes of its own."""
+
+    __slots__ = ("branch", "bytes_put", "bytes_taken", "waiting")
+
+    def __init__(self, branch: int) -> None:
+        self.branch = branch
+        self.waiting: deque[Any] = deque()
+        self.bytes_put = self.bytes_taken = 0
+
+
+class Limit:
+    def __init__(self, junction: Junction) -> None:
+        self._junction = junction
+        self._max_items = junction.buffer.buffer_size or sys.maxsize
+        self._max_bytes = junction.buffer.max_bytes
+        self.room = 0
+        """How many more items surely fit. Callers count it down, and ask `blocks` only once it is used up."""
+
+    def _load(self, queues: Collection[Queue]) -> tuple[int, int]:
+        # The branches of a fork wait for the same objects.
+        total: Any = max if self._junction.broadcasts else sum
+        items = total([len(queue.waiting) for queue in queues] or [0])
+        return items, total([queue.bytes_put - queue.bytes_taken for queue in queues] or [0])
+
+    def blocks(self, leader: Queue | None, owners: Iterable[Queue], queues: Collection[Queue]) -> bool:
+        """Whether an item that `leader` has read for `owners` would have to be held, and there is no room for it."""
+        items, nbytes = self._load(queues)
+        self.room = 0 if self._max_bytes else self._max_items - items - 1
+        full = items >= self._max_items or (self._max_bytes is not None and nbytes >= self._max_bytes)
+        return full and any(owner is not leader for owner in owners)
+
+    def far_exceeded(self, queues: Collection[Queue]) -> bool:
+        """Whether reading ahead, which cannot stop halfway through an item, has gone as far as memory should allow."""
+        items, nbytes = self._load(queues)
+        if self._max_bytes and nbytes >= self._max_bytes + max(_SPARE_BUFFERS * self._max_bytes, _SPARE_BYTES):
+            return True
+        return items >= self._max_items + max(_SPARE_BUFFERS * self._max_items, _SPARE_ITEMS)
+
+    def error(self, leader: Queue, queues: Collection[Queue]) -> BufferError:
+        items, nbytes = self._load(queues)
+        last = max(queues, key=lambda queue: len(queue.waiting))
+        held = f"{items:,} item{'s' * (items != 1)}" + (f" ({nbytes:,} bytes)" if self._max_bytes else "")
+        if self._junction.broadcasts:
+            what = f"branch {leader.branch} is {held} ahead of branch {last.branch}"
+        else:
+            what = (
+                f"branch {leader.branch} has read past {held}, {len(last.waiting):,} of them for branch {last.branch}"
+            )
+        return BufferError(
+            f"{self._junction.label} is full: {what}.\n"
+            "Read the branches together, or raise buffer_size (None removes the limit)."
+        )

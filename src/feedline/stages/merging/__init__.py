@@ -1,0 +1,1 @@
+"""Several inputs, one output: concatenating, pairing, taking turns, joining and mixing."""

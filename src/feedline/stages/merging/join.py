@@ -1,0 +1,127 @@
+"""`zip_with_iter`: a join by key, in the order of its left side."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.backlog import Backlog
+from feedline.core.buffers import BufferSpec, limits
+from feedline.core.context import Context
+from feedline.core.errors import DataError
+from feedline.core.stage import Length, Share, function_name
+from feedline.core.stream import Cursor, Stream
+from feedline.core.traces import blame, locate
+from feedline.stages.merging.inputs import Merge
+
+
+# The second base of each is what TorchData raises, which ported programs catch.
+class MissingKeyError(DataError, BufferError):
+    pass
+
+
+class RepeatedKeyError(DataError, ValueError):
+    pass
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Join(Merge):
+    key_fn: Callable[[Any], Hashable]
+    ref_key_fn: Callable[[Any], Hashable]
+    keep_key: bool
+    buffer: BufferSpec
+    """It only raises, so it is no part of the shape."""
+
+    name = "zip_with_iter"
+
+    @property
+    def label(self) -> str:
+        return f"zip_with_iter({', '.join(f'{name}={value}' for name, value in limits(self.buffer).items())})"
+
+    @property
+    def rereads(self) -> bool:
+        return True
+
+    def length(self, share: Share) -> Length:
+        return self.sources[0].length(share)
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        left = ctx.open(self.sources[0], None if mark is None else mark["input"])
+        ref = Backlog(ctx, self.sources[1], self.buffer, None if mark is None else mark["ref"])
+        items = _Matching(self, left, ref).items()
+        return Cursor(items, lambda: {"input": left.position(), "ref": ref.mark()}, trace=left.trace)
+
+
+class _Matching:
+    def __init__(self, stage: Join, left: Stream, ref: Backlog) -> None:
+        self._stage, self._left, self._ref = stage, left, ref
+        self._waiting: dict[Hashable, int] = {}
+        # To know every repeat would take memory without bound, so matched keys are kept for one buffer's length.
+        self._matched: set[Hashable] = set()
+        self._matched_order: deque[Hashable] = deque()
+
+    def _key(self, fn: Callable[[Any], Hashable], item: Any, stream: Stream) -> Hashable:
+        try:
+            hash(key := fn(item))
+        except Exception as error:
+            raise blame(error, self._stage.label, locate(stream.trace(), item))  # noqa: B904 - it is chained
+        return key
+
+    def items(self) -> Iterator[Any]:
+        stage, left, ref, matched, order = self._stage, self._left, self._ref, self._matched, self._matched_order
+        self._waiting = {self._key(stage.ref_key_fn, item, ref.input): index for index, item in ref.held.items()}
+        remembered = stage.buffer.buffer_size or (10_000 if stage.buffer.max_bytes else None)
+        for item in left.items:
+            key = self._key(stage.key_fn, item, left)
+            if key in matched:
+                raise self._repeated(key, "the left side", left)
+            index = self._waiting.pop(key, None)
+            pair = item, ref.release(self._seek(key) if index is None else index)
+            matched.add(key)
+            order.append(key)
+            if remembered is not None and len(order) > remembered:
+                matched.discard(order.popleft())
+            yield (key, pair) if stage.keep_key else pair
+
+    def _seek(self, wanted: Hashable) -> int:
+        stage, ref = self._stage, self._ref
+        while True:
+            full = ref.full
+            if (index := ref.pull()) is None:
+                raise MissingKeyError(
+                    f"{stage.label} found no match in ref for the key {wanted!r}, of {locate(self._left.trace())}.\n"
+                    "Each key on the left must come once there, and once in ref. Filter out those that do not."
+                )
+            if (key := self._key(stage.ref_key_fn, ref.held[index], ref.input)) == wanted:
+                return index
+            if key in self._waiting or key in self._matched:
+                raise self._repeated(key, "ref", ref.input)
+            if full:
+                raise BufferError(
+                    f"{stage.label} is full: it holds {len(self._waiting):,} items of ref, and none has the key "
+                    f"{wanted!r}.\nBring the two sides into a closer order, or raise buffer_size (None removes the limit)."
+                )
+            self._waiting[key] = index
+
+    def _repeated(self, key: Hashable, side: str, stream: Stream) -> RepeatedKeyError:
+        return RepeatedKeyError(
+            f"{self._stage.label} met the key {key!r} twice in {side}, the second time on {locate(stream.trace())}.\n"
+            "Make the keys unique, or gather the items of each key with groupby first."
+        )
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Applies `merge_fn` to a join's pairs. As a map of its own, it can run on workers."""
+
+    fn: Callable[[Any, Any], Any]
+    keep_key: bool
+
+    @property
+    def __name__(self) -> str:
+        return function_name(self.fn)
+
+    def __call__(self, joined: Any) -> Any:
+        return (joined[0], self.fn(*joined[1])) if self.keep_key else self.fn(*joined)

@@ -1,0 +1,66 @@
+"""`mux_longest`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.context import Context
+from feedline.core.stage import Length, Share, Splitter, Stage
+from feedline.core.stream import Cursor, Stream
+from feedline.core.traces import Trace
+from feedline.stages.merging.inputs import Inputs, Merge, total_length
+
+_END = object()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MuxLongest(Merge):
+    name = "mux_longest"
+
+    def length(self, share: Share) -> Length:
+        return total_length(self.sources, share)
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(*map(part, self.sources))
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        inputs = Inputs(ctx, self.sources, None if mark is None else mark["inputs"])
+        ring = _Ring(inputs, -1 if mark is None else int(mark["last"]))
+        return Cursor(ring.items(), lambda: {"inputs": inputs.mark(), "last": ring.last}, ring.skip, origin=ring.origin)
+
+
+class _Ring:
+    def __init__(self, inputs: Inputs, last: int) -> None:
+        self._inputs = inputs
+        self.last = last
+        """The input whose turn it was last."""
+
+    def _turn(self) -> Stream | None:
+        streams = self._inputs.streams
+        for _ in streams:
+            self.last = (self.last + 1) % len(streams)
+            if (stream := streams[self.last]) is not None:
+                return stream
+        return None
+
+    def items(self) -> Iterator[Any]:
+        while (stream := self._turn()) is not None:
+            if (item := next(stream.items, _END)) is _END:
+                self._inputs.finish(self.last)
+            else:
+                yield item
+
+    def skip(self, n: int) -> int:
+        done = 0
+        while done < n and (stream := self._turn()) is not None:
+            if stream.skip(1):
+                done += 1
+            else:
+                self._inputs.finish(self.last)
+        return done
+
+    def origin(self) -> Trace | None:
+        stream = self._inputs.streams[self.last]
+        return None if stream is None else stream.trace()

@@ -1,0 +1,72 @@
+"""Which weights a mix had at each of its draws.
+
+Later stages replay a mix from before the checkpoint, and must get what they got then. So weights that were changed with
+a checkpoint take effect where its replay ends, and the journal tells every later replay where that was.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from feedline.core.context import Context
+from feedline.core.errors import StateError
+from feedline.core.stage import WHOLE
+
+Moment: TypeAlias = list[int]
+"""The passes, and then the number of draws so far. A journal entry is a moment and the weights from then on."""
+
+
+class Schedule:
+    def __init__(self, ctx: Context, weights: Mapping[str, float], resumed: bool) -> None:
+        self._ctx, self._weights, self._journal = ctx, dict(weights), ctx.journal
+        if not self._journal:
+            if resumed:
+                raise KeyError(f"journals: {ctx.stage.node}")
+            self._journal.append([*ctx.passes, 0, self._weights])
+        if self.changing:
+            if ctx.share == WHOLE and ctx.lanes > 1:
+                raise StateError(
+                    f"{ctx.stage.label} at {ctx.stage.made_at} comes before the split into lanes, so its weights can "
+                    "change only between epochs: each lane would change them at another record.\n"
+                    'Use stop="all_exhausted" or "never", with no groupby, zip or apply after the mix.'
+                )
+            ctx.run.replay_on_demand = True
+
+    @property
+    def changing(self) -> bool:
+        return bool(self._journal[-1][-1] != self._weights)
+
+    def change_after_replay(self, drawn: Callable[[], int], changed: Callable[[], object]) -> None:
+        """Have the plan's weights take over. Call it among the restores, when it is known whether there is a replay."""
+        ctx = self._ctx
+        # A replay may go through several passes of a `cycle`, and each opens the mix again.
+        openings: list[Any] = ctx.run.shared.setdefault(("mix", id(self._journal)), [])
+        openings.append((lambda: [*ctx.passes, drawn()], changed))
+
+        def change() -> None:
+            if self.changing:
+                self._journal.append([*max(moment() for moment, _ in openings), self._weights])
+                for _, tell in openings:
+                    tell()
+
+        if ctx.run.replaying:
+            ctx.run.after_replay.append(change)
+        else:
+            change()
+
+    def at(self, drawn: int) -> tuple[Mapping[str, float], int]:
+        """The weights for the next draw, and the number of the first draw that they may not hold for."""
+        now: Moment = [*self._ctx.passes, drawn]
+        weights = self._journal[0][-1]
+        for *moment, later in self._journal[1:]:
+            if moment > now:
+                return weights, moment[-1] if moment[:-1] == now[:-1] else sys.maxsize
+            weights = later
+        return weights, sys.maxsize
+
+    def knew(self, name: str, drawn: int) -> bool:
+        """Whether a mark taken after `drawn` draws must hold a source, which is not so if that joined later."""
+        now: Moment = [*self._ctx.passes, drawn]
+        return name in self._journal[0][-1] or any(name in entry[-1] for entry in self._journal if entry[:-1] < now)
