@@ -1,6 +1,9 @@
 # Each target sets up the environment that it needs. ARGS goes to the program: make bench ARGS="engine --quick"
 PYTHON ?= python3
 
+# Without cached bytecode, every worker that a test or benchmark starts would first compile feedline.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint bench soak clean
 
 demo: .venv-demo/ready
