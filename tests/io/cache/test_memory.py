@@ -69,6 +69,19 @@ def test_an_error_that_was_skipped_once_stays_skipped_after_a_resume():
         assert list(loader) == [5, 6, 7]
 
 
+@pytest.mark.parametrize("now_dropped", [{0, 1}, {2, 3, 4, 5, 6, 7}])
+def test_an_input_that_does_not_repeat_itself_is_refused(now_dropped):
+    dropped = {1}
+    pipe = fl.items(range(8)).filter(lambda n: n not in dropped).in_memory_cache()
+    with fl.Loader(pipe) as loader, fl.Loader(pipe) as cold:
+        list(loader)
+        assert list(islice(loader, 3)) == [0, 2, 3]
+        dropped |= now_dropped
+        cold.load_state_dict(loader.state_dict())
+        with pytest.raises(fl.StateError, match="did not repeat its first 3 items"):
+            list(cold)
+
+
 def test_reading_ahead_to_the_end_does_not_hide_a_skip_from_later_states():
     ended = threading.Event()
 

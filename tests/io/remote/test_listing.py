@@ -35,10 +35,10 @@ def test_files_folders_and_globs_give_sorted_urls_and_sizes(request, kind):
 
 
 def test_many_urls_are_looked_up_together(server):
-    urls = [server.put(f"/{n}", bytes(n)) for n in range(32)]
+    urls = [server.put(f"/{n}", bytes(n)) for n in range(1, 33)]
     together = threading.Barrier(8, timeout=30)
     server.on_request = lambda request: together.wait()
-    assert list_remote_many(urls, {"retries": 0}) == [[(url, n)] for n, url in enumerate(urls)]
+    assert list_remote_many(urls, {"retries": 0}) == [[(url, n)] for n, url in enumerate(urls, 1)]
 
 
 @pytest.mark.parametrize("status", [200, 403, 405])

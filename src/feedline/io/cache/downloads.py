@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from feedline.core.errors import FeedlineError
+from feedline.core.progress import progress_bar
 from feedline.io.cache.atomic import atomic_write
 from feedline.io.cache.claim import beside
 from feedline.io.cache.entry import Digest, Draft, making, read_manifest
-from feedline.io.progress import progress_bar
 from feedline.io.remote import identity, redact
 
 FORMAT = 1

@@ -3,28 +3,47 @@
 from __future__ import annotations
 
 import copy
+import zlib
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from itertools import islice
 from operator import length_hint
 from typing import Any
 
 from feedline.core.buffers import BufferSpec, limits, size_of
 from feedline.core.context import Context, Pass
+from feedline.core.errors import StateError
 from feedline.core.events import report
 from feedline.core.marks import Deferred
 from feedline.core.stage import Length, Share, Splitter, Stage, Unary
-from feedline.core.stream import Cursor, Stream
+from feedline.core.stream import Cursor, Stream, drain
+from feedline.core.traces import witness
 
 Journals = dict[int, dict[str, list[list[Any]]]]
 
 
 @dataclass
-class _Memory:
-    """One whole pass, and the errors that were skipped in it."""
+class _Whole:
+    """A pass from start to end, and the errors that were skipped in it."""
 
-    items: list[Any] | None = None
-    journals: Journals = field(default_factory=dict)
+    items: list[Any]
+    stamps: array[int]
+    """For each count, a checksum of where the input stood, by which a restore knows that the input repeats itself."""
+    journals: Journals
+
+    def cursor(self, start: int) -> Cursor:
+        rest = iter(self.items)
+        drain(rest, start)
+
+        def mark() -> dict[str, Any]:
+            given = len(self.items) - length_hint(rest)
+            return _mark(given, self.stamps[given], self.journals)
+
+        return Cursor(rest, mark)
+
+
+class _Memory:
+    whole: _Whole | None = None
 
 
 class _InputPass(Pass):
@@ -74,61 +93,83 @@ class InMemoryCache(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         memory = ctx.run.resources.get((self.identity, self.node, ctx.run.seed, ctx.lane, ctx.share), _Memory)
-        start = 0 if mark is None else int(mark["given"])
+        given, last = (0, 0) if mark is None else (int(mark["given"]), int(mark["last"]))
         journals = {} if mark is None else {int(lane): copy.deepcopy(saved) for lane, saved in mark["skips"]}
         # A checkpoint from a pass that skipped other errors counts other items.
-        if memory.items is not None and (not start or _saved(journals) == _saved(memory.journals)):
-            return self._from_memory(ctx, memory.items, memory.journals, start)
+        if (whole := memory.whole) and (
+            not given
+            or (whole.stamps[given : given + 1].tolist() == [last] and _saved(journals) == _saved(whole.journals))
+        ):
+            return whole.cursor(given)
         root = Context(_InputPass(ctx.run, journals), self, ctx.lane, ctx.share, (0,) * len(ctx.passes))
         ctx.on_interrupt(root.interrupt)
         ctx.on_close(root.close)
-        source = root.open(self.source)
-        if start:
-            ctx.on_restore(lambda: self._pass_over(source, start))
-        items = source.items if start else self._filling(source, memory)
-        return Cursor(items, lambda: {"given": source.count(), "skips": Deferred(_saved, journals)})
+        cold = _Cold(self, root.open(self.source), given, last)
+        if given:
+            ctx.on_restore(cold.restore)
+        return Cursor(cold.rest() if given else cold.filling(memory), cold.mark)
 
-    def _from_memory(self, ctx: Context, items: list[Any], journals: Journals, start: int) -> Cursor:
-        if start > len(items):
-            raise ctx.diverged(f"it ended {start - len(items):,} items before the saved position")
-        rest = iter(items)
-        next(islice(rest, start, start), None)
-        return Cursor(rest, lambda: {"given": len(items) - length_hint(rest), "skips": Deferred(_saved, journals)})
 
-    def _pass_over(self, source: Stream, count: int) -> None:
-        run = source.ctx.run
+class _Cold:
+    """A pass that reads the input."""
+
+    def __init__(self, stage: InMemoryCache, source: Stream, given: int, last: int) -> None:
+        self._stage, self._source, self._run = stage, source, source.ctx.run
+        self._given, self._last = given, last
+
+    def mark(self) -> dict[str, Any]:
+        return _mark(self._given, self._last, self._run.journals)
+
+    def _stamp(self) -> int:
+        return zlib.crc32(str(witness(self._source.trace())).encode())
+
+    def restore(self) -> None:
+        source, run = self._source, self._run
         run.replaying = True
         try:
-            done = source.skip(count)
+            done = source.skip(self._given - 1) + drain(source.items, 1)
             for finish in run.after_replay:
                 finish()
         finally:
             run.replaying = False
-        if done < count:
-            raise source.ctx.diverged(f"it ended {count - done:,} items before the saved position")
+        if done < self._given or self._stamp() != self._last:
+            raise StateError(
+                f"{self._stage.label} cannot be restored: its input did not repeat its first {self._given:,} items.\n"
+                "Put changed files back, and draw random numbers through random_map or seed_globals=True. "
+                "An input that cannot repeat itself cannot be resumed through a cache."
+            )
 
-    def _filling(self, source: Stream, memory: _Memory) -> Iterator[Any]:
-        held: list[Any] = []
-        size, (most, most_bytes) = 0, (self.spec.buffer_size, self.spec.max_bytes)
-        for item in source.items:
-            if len(held) == most or (most_bytes is not None and size >= most_bytes):
+    def rest(self) -> Iterator[Any]:
+        for item in self._source.items:
+            self._given, self._last = self._given + 1, self._stamp()
+            yield item
+
+    def filling(self, memory: _Memory) -> Iterator[Any]:
+        whole = _Whole([], array("L", [0]), self._run.journals)
+        size, most, most_bytes = 0, self._stage.spec.buffer_size, self._stage.spec.max_bytes
+        for item in self.rest():
+            if len(whole.items) == most or (most_bytes is not None and size >= most_bytes):
                 raise BufferError(
-                    f"{self.label} is full after {len(held):,} items, and its input has more.\n"
+                    f"{self._stage.label} is full after {len(whole.items):,} items, and its input has more.\n"
                     "Raise buffer_size (None removes the limit), or cache on disk with cached_map."
                 )
             if most_bytes is not None:
                 size += size_of(item)
-            held.append(item)
+            whole.items.append(item)
+            whole.stamps.append(self._last)
             yield item
-        journals = source.ctx.run.journals
 
         def keep() -> None:
-            memory.items, memory.journals = held, journals
+            memory.whole = whole
 
-        if journals:
+        if whole.journals:
             report(keep)  # Skips enter a journal only when the consumer reaches them, so until then it is not whole.
         else:
             keep()
+
+
+def _mark(given: int, last: int, journals: Journals) -> dict[str, Any]:
+    return {"given": given, "last": last, "skips": Deferred(_saved, journals)}
 
 
 def _saved(journals: Journals) -> list[list[Any]]:
