@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import feedline as fl
 from bench.harness import Bench, dataset, on_torchdata_09, stopwatch, workload
+from feedline.workers.confinement import keep_freed_memory
 
 SHARDS = 4
 
@@ -46,6 +47,7 @@ _in_memory = []
 
 
 def hold_samples(paths):
+    keep_freed_memory()  # as feedline's workers do, or they would beat the limit
     _in_memory.extend(fl.read_webdataset(paths))
 
 
@@ -70,7 +72,7 @@ def jpegs(bench: Bench) -> None:
     import webdataset as wds
     from torch.utils.data import DataLoader
 
-    count = bench.size(1536, quick=128)
+    count = bench.size(1024, quick=128)
     folder = dataset(f"jpeg-shards-{count}", lambda folder: write_jpeg_shards(folder, count))
     paths = sorted(map(str, folder.glob("*.tar")))
     caller_shares = []
@@ -98,7 +100,7 @@ def jpegs(bench: Bench) -> None:
             'feedline with on_error="skip"': lambda: tally(skipping),
             "DataLoader with WebDataset": lambda: tally(peer),
         }
-        race = bench.race(sides, unit="images")
+        race = bench.race(sides, unit="images", rounds=3)
     race.rate("feedline", "two processes that only decode", at_least=0.95)
     race.rate('feedline with on_error="skip"', "two processes that only decode", at_least=0.88)
     race.rate("feedline", "DataLoader with WebDataset")

@@ -9,10 +9,12 @@ import psutil
 import pytest
 import torch
 
+from feedline.stages.collate import Collate
 from feedline.workers.memory import SLOTS
 from feedline.workers.pickling import Parcel, unpack
 from feedline.workers.pool import Job
 from feedline.workers.processes import ProcessPool
+from feedline.workers.stacks import Stack, deferring
 from tests.workers.probes import run
 
 FILL = Job(lambda n, beacon: np.full(50_000, n), "fill")
@@ -118,3 +120,11 @@ def test_too_little_shared_memory_gives_the_same_results_and_one_warning(closing
     assert [(set(array.tolist()), is_shared(array)) for array in arrays] == [({n}, False) for n in range(5)]
     (warning,) = recwarn
     assert "goes through pipes" in str(warning.message)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_batch_of_tensors_is_stacked_on_the_way_where_it_can_be(dtype):
+    rows = [torch.rand(300, 200).to(dtype).T for _ in range(4)]
+    batch = deferring(Collate())(rows)
+    assert isinstance(batch, Stack) == (dtype is torch.float32)
+    assert torch.equal(travelled(batch), torch.stack(rows))

@@ -42,7 +42,7 @@ def limit_loaded_libraries() -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse one batch's memory for the next. It would hand it back, and fault it in again page by page."""
     tuned = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
-    if sys.platform == "linux" and not tuned and "glibc.malloc" not in os.environ.get("GLIBC_TUNABLES", ""):
+    if sys.platform == "linux" and not tuned and "_threshold" not in os.environ.get("GLIBC_TUNABLES", ""):
         with contextlib.suppress(OSError, AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
             mallopt(_M_MMAP_THRESHOLD, 32 << 20)

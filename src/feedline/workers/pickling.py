@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import struct
 import sys
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -107,6 +108,9 @@ class _DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.classes: list[type] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:
+            # cloudpickle would drop the file's name, and tracebacks would not show the user's own lines.
+            return marshal.loads, (marshal.dumps(obj),)
         is_class = issubclass(type(obj), type)
         if is_class or type(obj) is FunctionType:
             definitions.send_by_value_if_needed(obj.__module__)

@@ -76,7 +76,7 @@ class Window:
     def position(self) -> Position:
         if (chunk := self._current) is None:
             return self._chunks[0].before if self._chunks else self._input.position()
-        return (chunk.haul.after if chunk.given == len(chunk.haul.items) else None) or chunk.before
+        return chunk.haul.position(chunk.given) or chunk.before
 
     def trace(self) -> Trace:
         if (chunk := self._current) is None:

@@ -1,0 +1,115 @@
+"""Starts a local Ray that talks to nothing but loopback, and runs the scenarios named on the command line.
+
+It is a program of its own because Ray's threads and signal handlers would outlast the test.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import feedline as fl
+from feedline.ray import RayWorkers
+
+
+class Row:
+    def __init__(self, n):
+        self.n = n
+
+
+def actor_id(item):
+    import ray
+
+    return ray.get_runtime_context().get_actor_id()
+
+
+def until_error(loader):
+    seen = []
+    try:
+        with loader:
+            for item in loader:
+                seen.append(item)
+    except Exception as error:
+        return len(seen), type(error).__name__, str(error)
+    return len(seen), None, None
+
+
+def same_stream():
+    rows = fl.items([Row(n) for n in range(120)]).shuffle()
+    pipe = rows.random_map(lambda row, rng: np.full(9000, row.n + rng.random())).batch(4).collate()
+    with fl.Loader(pipe, workers=RayWorkers(2), seed=3) as loader:
+        run = iter(loader)
+        batches = [next(run) for _ in range(7)]
+        state = json.loads(json.dumps(loader.state_dict()))
+        batches += run
+    resumed = fl.Loader(pipe)
+    resumed.load_state_dict(state)
+    streams = {"ray": batches, "local": fl.Loader(pipe, seed=3), "resumed": resumed}
+    result = {name: [batch[:, -1].tolist() for batch in stream] for name, stream in streams.items()}
+    return result | {"writable": all(batch.flags.writeable for batch in batches)}
+
+
+def lost_actor():
+    pipe = fl.items(range(200)).map(lambda n: time.sleep(0.003) or (n, os.getpid(), actor_id(n)))
+    rows = []
+    with fl.Loader(pipe, workers=RayWorkers(2), prefetch=0) as loader:
+        for row in loader:
+            rows.append(row)
+            if row[0] == 3:
+                os.kill(row[1], signal.SIGKILL)
+        return {"rows": rows, "restarts": loader.stats()["worker_restarts"]}
+
+
+def failing(fault, **options):
+    def faulty(n):
+        return fault() if n == 17 else n
+
+    return until_error(fl.Loader(fl.items(range(40)).map(faulty), workers=RayWorkers(1), **options))
+
+
+def failures():
+    return {
+        "raises": failing(lambda: 1 / 0),
+        "kills": failing(lambda: os.kill(os.getpid(), signal.SIGKILL)),
+        "hangs": failing(lambda: time.sleep(100), timeout=2),
+        "hangs with the GIL": failing(lambda: ctypes.PyDLL(None).sleep(100), timeout=2),
+        "no room": until_error(fl.Loader(fl.items([1]).map(abs), RayWorkers(1, num_cpus=64, startup_timeout=0.5))),
+    }
+
+
+def main(report, *scenarios):
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file Ray asks cloud metadata addresses who its provider is, even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        # The second variable keeps Ray on loopback. It would otherwise look for a route to a public address.
+        os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+        import ray
+
+        results = {"before_init": until_error(fl.Loader(fl.items([1]).map(abs), workers=RayWorkers(1)))}
+        ray.init(
+            "local",
+            num_cpus=2,
+            num_gpus=0,
+            resources={"TPU": 0},
+            include_dashboard=False,
+            object_store_memory=100 * 2**20,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=home,
+        )
+        try:
+            results |= {name: globals()[name]() for name in scenarios}
+            while ray.available_resources().get("CPU") != 2:  # every actor has been ended
+                time.sleep(0.05)
+        finally:
+            ray.shutdown()
+    Path(report).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

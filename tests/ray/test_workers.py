@@ -1,0 +1,53 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from feedline.ray import RayWorkers
+
+
+def on_ray(folder, *scenarios):
+    command = [sys.executable, Path(__file__).with_name("cluster.py"), folder / "report.json", *scenarios]
+    with subprocess.Popen(command, start_new_session=True) as program:
+        try:
+            assert program.wait(timeout=110) == 0
+        finally:
+            if program.returncode is None:
+                os.killpg(program.pid, signal.SIGKILL)
+    return json.loads((folder / "report.json").read_text())
+
+
+def test_actors_give_the_local_stream_and_state_and_a_lost_one_is_replaced(tmp_path):
+    report = on_ray(tmp_path, "same_stream", "lost_actor")
+    assert report["before_init"][1] == "WorkerError" and "ray.init()" in report["before_init"][2]
+
+    streams = report["same_stream"]
+    assert len(streams["ray"]) == 30 and streams["writable"]
+    assert (streams["ray"], streams["resumed"]) == (streams["local"], streams["local"][7:])
+
+    numbers, _, actors = zip(*report["lost_actor"]["rows"], strict=True)
+    assert (numbers, report["lost_actor"]["restarts"]) == (tuple(range(200)), 1)
+    assert None not in actors
+
+
+@pytest.mark.slow
+def test_failures_on_actors_are_errors_that_name_the_item(tmp_path):
+    failures = on_ray(tmp_path, "failures")["failures"]
+    assert failures["raises"][:2] == [17, "ZeroDivisionError"]
+    for name, reason in [("kills", "killed its worker 3 times"), ("hangs", "timeout=2 s")]:
+        assert failures[name][:2] == [17, "WorkerError"]
+        assert re.match(rf"map\(faulty\), on item 17\b.*{reason}", failures[name][2])
+    assert failures["hangs with the GIL"][1] == "WorkerError" and "timeout=2 s" in failures["hangs with the GIL"][2]
+    assert failures["no room"][1] == "WorkerError" and "no room" in failures["no room"][2]
+
+
+def test_options_that_would_fight_the_pool_are_refused():
+    with pytest.raises(ValueError, match="does not take max_restarts"):
+        RayWorkers(2, max_restarts=3)
+    with pytest.raises(ValueError, match="size must be 1 or more"):
+        RayWorkers(0)
