@@ -13,7 +13,7 @@ from typing import Any
 from feedline.cli import reading, reshaping
 from feedline.cli.output import UsageError, print_json
 from feedline.insight.text import counted, printable
-from feedline.io.remote import is_url, redact
+from feedline.io.remote import redact
 from feedline.pipe.writing import write_shards
 
 SUMMARY = "Write the records of some files as shards of tar, JSON Lines or Parquet."
@@ -100,7 +100,11 @@ class _Conversion:
 
     def _members(self, format: str, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
         """Files under their names within the archive, or below the folder that the inputs have in common."""
-        folder = os.path.commonprefix([redact(path) if is_url(path) else path for path in self._paths]).rfind("/") + 1
+        first, last = min(map(redact, self._paths)), max(map(redact, self._paths))
+        folder = max(
+            (at + 1 for at, sign in enumerate(first) if sign in ("/", os.sep) and last.startswith(first[: at + 1])),
+            default=0,
+        )
         for path in paths:
             start = folder if format == "bytes" else len(redact(path)) + 1
             for name, data in self._read(format, path):

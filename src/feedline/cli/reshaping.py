@@ -24,8 +24,8 @@ def samples(members: Iterable[tuple[str, bytes]]) -> Iterator[dict[str, Any]]:
     """
 
     def split(name: str) -> tuple[str, str]:
-        if not (parts := split_name(name)):
-            raise UsageError(f"{name} has no extension to name a sample's field after. Rename it, or leave it out.")
+        if not (parts := split_name(name))[0]:
+            raise UsageError(f"{name} is hidden or has no extension, so no sample can hold it. Rename or remove it.")
         return parts
 
     for key, group in groupby(((*split(name), data) for name, data in members), lambda member: member[0]):

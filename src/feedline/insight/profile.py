@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from feedline.core import checks
-from feedline.core.stage import Stage, walk
+from feedline.core.stage import Stage, rewrite, walk
 from feedline.loader import Loader
 from feedline.pipe.base import pipe_of, stage_of
 from feedline.stages.sources import Streamed, has_state
@@ -23,6 +24,7 @@ def profile(pipeline: Pipe[Any] | Loader[Any], *, items: int | None = None, seco
 
     It stops after `items`, after `seconds`, or at the end of the epoch; with neither limit, after 10 seconds. A loader
     is run from the start of its current epoch on workers of its own, so its position and statistics stay as they are.
+    A rank reads its own lanes and never waits for the others, so one rank can be profiled alone.
 
     >>> import time
     >>> def fetch(n):
@@ -40,6 +42,7 @@ def profile(pipeline: Pipe[Any] | Loader[Any], *, items: int | None = None, seco
 
 def measure(pipeline: object, items: int | None, seconds: float | None) -> Report:
     from feedline.insight.measuring.recording import Recording
+    from feedline.insight.plan.facts import keeping_all
     from feedline.insight.reporting.summary import summarise
 
     items = None if items is None else checks.positive("items", items)
@@ -52,7 +55,8 @@ def measure(pipeline: object, items: int | None, seconds: float | None) -> Repor
     else:
         loader = Loader(pipe_of(stage_of("The first argument of profile", pipeline)), rank=0, world_size=1)
     state = loader.state_dict()
-    recording = Recording(loader._compiled, state["seed"], state["epoch"], loader._timeout)
+    compiled = replace(loader._compiled, root=rewrite(loader._compiled.root, keeping_all))
+    recording = Recording(compiled, state["seed"], state["epoch"], loader._timeout)
     recording.take(items, DEFAULT_SECONDS if items is None and seconds is None else seconds)
     return summarise(recording)
 

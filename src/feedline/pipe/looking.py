@@ -13,7 +13,8 @@ class Looking(PipeBase[T_co]):
 
         It returns the text too. `Loader.explain` adds the workers and the lanes.
 
-        >>> text = fl.items(range(100)).filter(bool).shuffle(buffer_size=10).explain()  # doctest: +ELLIPSIS +NORMALIZE_WHITESPACE
+        >>> pipe = fl.items(range(100)).filter(bool).shuffle(buffer_size=10)
+        >>> text = pipe.explain()  # doctest: +ELLIPSIS +NORMALIZE_WHITESPACE
         #  stage                    made at...   length  buffer  runs on  resumes
         1  items(range)             ...             100          caller   by index
         2  filter(bool)             ...         unknown          caller   by position

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from feedline.core.buffers import BufferSpec
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Stage, walk
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Stage, rewrite, walk
 from feedline.insight.plan.outline import Outline, Row
 from feedline.insight.text import counted, size
 from feedline.io.reading.stage import Read
+from feedline.run.lanes.fullsync import FullSync
+from feedline.run.lanes.level import Level
 from feedline.run.lanes.split import Split
+from feedline.run.lanes.turns import Turns
 from feedline.stages.parallel.pools import Coroutines, Placement, Processes, Threads
 from feedline.stages.sharding import ShardingFilter
 from feedline.stages.sources import Streamed
@@ -35,7 +39,7 @@ class _WatchedSplit(Split):
         self.dealt: set[Stage] = set()
 
     def __call__(self, stage: Stage) -> Stage:
-        self.parts[stage] = part = super().__call__(stage)
+        self.parts[stage] = part = self(stage.source) if isinstance(stage, FullSync) else super().__call__(stage)
         return part
 
     def after(self, stage: Stage) -> Stage:
@@ -66,13 +70,17 @@ def describe(outline: Outline, *, may_read: bool = True) -> list[Facts]:
     def length(row: Row) -> str:
         if not may_read and any(getattr(stage, "total", None) for stage in walk(row.last)):
             return "unknown"
-        if row.last not in split.parts or row.last in split.dealt:
-            whole = row.last.length(WHOLE)
-            if row.last not in split.parts or whole in (None, ENDLESS) or layout.world_size == 1:
-                return _length(whole)
-        lengths = [split.parts[row.last].length(Share(lane, layout.lanes)) for lane in own]
+        stage = row.last
+        if row.added:
+            return _length(
+                rewrite(stage, keeping_all).length(WHOLE) if stage.name != Level.name else stage.length(WHOLE)
+            )
+        if stage not in split.parts:
+            return _length(stage.length(WHOLE))
+        lengths = [split.parts[stage].length(Share(lane, layout.lanes)) for lane in own]
         here = None if None in lengths else sum(part or 0 for part in lengths)
-        return _length(here) + (" here" if layout.world_size > 1 and here not in (None, ENDLESS) else "")
+        whole = stage.length(WHOLE) if layout.world_size > 1 and here not in (None, ENDLESS) else None
+        return _length(here) + ("" if whole is None else f" of {_length(whole)}")
 
     return [
         Facts(
@@ -85,6 +93,13 @@ def describe(outline: Outline, *, may_read: bool = True) -> list[Facts]:
         )
         for row in outline.rows
     ]
+
+
+def keeping_all(stage: Stage) -> Stage:
+    """For `rewrite`: the plan of a rank that gives all that its lanes hold, and so needs no word with other ranks."""
+    if isinstance(stage, Level | FullSync):
+        return stage.source
+    return replace(stage, keep=True) if isinstance(stage, Turns) else stage
 
 
 def _length(length: Length) -> str:

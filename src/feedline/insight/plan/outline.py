@@ -32,7 +32,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.last.name}()" if self.added else self.stages[0].label
+        return "prefetch()" if self.added and self.last.reads_in_background else self.stages[0].label
 
     @property
     def made_at(self) -> str:

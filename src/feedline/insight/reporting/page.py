@@ -26,7 +26,8 @@ body { font: 14px/1.5 system-ui, sans-serif; color: var(--ink); background: var(
   margin: 0 auto; padding: 20px 24px; overflow-wrap: anywhere }
 h1 { font-size: 20px; margin: 0 } h2 { font-size: 15px; margin: 22px 0 6px } p { margin: 4px 0 }
 .dim, th, .name, .axis { color: var(--dim) }
-.verdict { background: var(--hot); border-left: 4px solid #e0563b; border-radius: 4px; padding: 8px 14px; margin-top: 14px }
+.verdict { background: var(--hot); border-left: 4px solid #e0563b; border-radius: 4px; padding: 8px 14px;
+  margin-top: 14px }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: 4px 8px; text-align: left; white-space: nowrap; border-bottom: 1px solid var(--line) }
@@ -38,7 +39,8 @@ i { display: inline-block; width: 10px; height: 10px; border-radius: 2px; margin
 .strips { display: grid; grid-template-columns: minmax(6em, 15em) 1fr; gap: 4px 12px; align-items: center }
 .name { font-size: 12px; text-align: right; line-height: 1.2 }
 svg { display: block; width: 100%; height: 26px; background: var(--well) } path:hover { opacity: .7 }
-.axis { display: flex; justify-content: space-between; font-size: 11px } .legend span { margin-right: 14px; font-size: 12px }
+.axis { display: flex; justify-content: space-between; font-size: 11px }
+.legend span { margin-right: 14px; font-size: 12px }
 """
 
 
@@ -55,8 +57,9 @@ def page(report: Report, timeline: Timeline) -> str:
     labels = {at: _text(stage.label) for at, stage in enumerate(report.stages)} | {
         _WAITING: "waiting for a thread or pool"
     }
-    head = "".join(f"<th{_kind(name)}>{name}</th>" for name in COLUMNS)
-    rows = "".join(_row(at, stage, colours[at]) for at, stage in enumerate(report.stages))
+    used = [name for at, name in enumerate(COLUMNS) if not at or any(stage.cells()[at - 1] for stage in report.stages)]
+    head = "".join(f"<th{_kind(name)}>{name}</th>" for name in used)
+    rows = "".join(_row(at, stage, colours[at], used) for at, stage in enumerate(report.stages))
     notes = "".join(f'<p class="dim">{_text(note)}</p>' for note in report.notes)
     strips, drawn = [], set[int]()
     for name, strands in _strips(timeline.strands):
@@ -91,12 +94,12 @@ def _kind(column: str) -> str:
     return ' class="number"' * (column in NUMBERS)
 
 
-def _row(at: int, stage: StageReport, colour: str) -> str:
+def _row(at: int, stage: StageReport, colour: str, columns: list[str]) -> str:
     cells = dict(zip(COLUMNS, map(_text, [str(at + 1), *stage.cells()]), strict=True))
     cells["stage"] = f'<i style="background:{colour}"></i>{cells["stage"]}'
     cells["busy"] += f'<span class="bar"><i style="background:{colour};width:{stage.busy:.1%}"></i></span>'
     opening = '<tr class="hot">' if stage.is_bottleneck else "<tr>"
-    return opening + "".join(f"<td{_kind(name)}>{cell}</td>" for name, cell in cells.items()) + "</tr>"
+    return opening + "".join(f"<td{_kind(name)}>{cells[name]}</td>" for name in columns) + "</tr>"
 
 
 def _strips(strands: list[Strand]) -> Iterator[tuple[str, list[Strand]]]:

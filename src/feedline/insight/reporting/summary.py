@@ -80,7 +80,8 @@ def _notes(recording: Recording, loads: Loads, station: Station, worst: Cost) ->
     busy, rival = max(rivals, key=lambda pair: pair[0], default=(0.0, worst))
     if rival is not worst and busy > 0.5 * station.busy(worst):
         what = f"Handing items to {rival.row.label}" if rival.hand_over else rival.row.label
-        yield f"{what} at {rival.row.made_at} is close behind, busy for {min(1, busy / recording.seconds):.0%} of the run."
+        share = min(1, busy / recording.seconds)
+        yield f"{what} at {rival.row.made_at} is close behind, busy for {share:.0%} of the run."
     if recording.first_item is None:
         yield "No item came out, so these figures cover only the start of the pass."
     elif recording.first_item > 0.5 * recording.seconds and recording.items > 1 and recording.seconds > 0.1:

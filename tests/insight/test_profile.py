@@ -1,0 +1,299 @@
+import asyncio
+import hashlib
+import json
+import re
+import threading
+import time
+
+import pytest
+
+import feedline as fl
+
+NAP = 0.02
+
+
+def slow(n):
+    time.sleep(NAP)
+    return n
+
+
+def quick(n):
+    return n
+
+
+def spin(n):
+    until = time.thread_time() + 0.01
+    while time.thread_time() < until:
+        sum(range(1000))
+    return n
+
+
+BLOCK = bytes(8 << 20)
+
+
+def digest(n):
+    hashlib.sha512(BLOCK)
+    return n
+
+
+async def slow_async(n):
+    await asyncio.sleep(NAP)
+    return n
+
+
+async def blocking_async(n):
+    return slow(n)
+
+
+def slow_filter(n):
+    return slow(True)
+
+
+def slow_parts(n):
+    yield slow(n)
+
+
+def slow_source():
+    return map(slow, range(1000))
+
+
+def slow_generator(items):
+    return map(slow, items)
+
+
+class SlowDataset:
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, n):
+        return slow(n)
+
+
+def numbers():
+    return fl.items(range(1000))
+
+
+def by_label(report):
+    return {stage.label: stage for stage in report.stages}
+
+
+PLANTED = {
+    "items(slow_source)": lambda: fl.items(slow_source).map(quick).batch(2),
+    "items(SlowDataset)": lambda: fl.items(SlowDataset()).shuffle().map(quick).batch(2),
+    "map(slow)": lambda: numbers().map(quick).map(slow).map(abs).batch(2),
+    "filter(slow_filter)": lambda: numbers().map(quick).filter(slow_filter).map(abs).batch(2),
+    "flatmap(slow_parts)": lambda: numbers().map(quick).flatmap(slow_parts).batch(2),
+    "apply(slow_generator)": lambda: numbers().map(quick).apply(slow_generator).batch(2),
+    "collate(slow)": lambda: numbers().map(quick).batch(2).collate(slow),
+    "threadpool_map(slow)": lambda: numbers().threadpool_map(quick).threadpool_map(slow, max_workers=2).batch(2),
+    "async_map(slow_async)": lambda: numbers().map(quick).async_map(slow_async, scheduled_tasks=2).batch(2),
+}
+
+
+@pytest.mark.parametrize("label", PLANTED)
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_it_names_the_planted_bottleneck(label, prefetch):
+    report = fl.profile(fl.Loader(PLANTED[label](), prefetch=prefetch), items=5)
+    assert (report.bottleneck, report.cause) == (label, "waiting")
+
+
+@pytest.mark.parametrize("label", ["items(slow_source)", "items(SlowDataset)", "filter(slow_filter)", "collate(slow)"])
+def test_it_names_the_bottleneck_among_stages_fused_on_workers(label):
+    assert fl.profile(fl.Loader(PLANTED[label](), workers=1), items=10).bottleneck == label
+
+
+def test_a_process_pool_is_timed_inside_its_workers():
+    report = fl.profile(fl.items(range(20)).processpool_map(slow, max_workers=2))
+    stage = report.stages[1]
+    assert (report.bottleneck, stage.runs_on) == ("processpool_map(slow)", "2 processes")
+    assert (stage.items_in, stage.items_out) == (20, 20)
+    assert stage.seconds >= 20 * NAP > 4 * stage.cpu_seconds
+
+
+def test_a_wide_pool_is_not_blamed_for_having_the_most_time():
+    def slower(n):
+        time.sleep(3 * NAP)
+
+    report = fl.profile(fl.items(range(30)).map(slow).threadpool_map(slower, max_workers=16))
+    assert report.stages[2].seconds > report.stages[1].seconds
+    assert report.bottleneck == "map(slow)"
+
+
+def test_own_time_leaves_out_the_inputs_and_the_wait_for_other_threads():
+    report = fl.profile(fl.items(range(15)).map(slow).map(quick).prefetch(2).batch(5))
+    assert [stage.seconds >= 15 * NAP for stage in report.stages] == [False, True, False, False, False]
+    assert sum(stage.seconds for stage in report.stages[2:]) < 5 * NAP
+
+
+@pytest.mark.parametrize(
+    ("build", "cause", "advice"),
+    [
+        (lambda: numbers().map(spin), "gil", "holds the GIL .*: use workers"),
+        (lambda: numbers().threadpool_map(spin, max_workers=3), "gil", "threads cannot run it side by side"),
+        (lambda: numbers().map(digest), "cpu", "GIL released: use threadpool_map"),
+        (lambda: numbers().map(slow), "waiting", "waits .*: use threadpool_map"),
+        (lambda: numbers().threadpool_map(slow, max_workers=2), "waiting", "raise max_workers above 2"),
+        (lambda: numbers().threadpool_map(slow, scheduled_tasks=2, max_workers=8), "waiting", "raise scheduled_tasks"),
+        (lambda: numbers().async_map(blocking_async, scheduled_tasks=3), "waiting", "blocks the event loop"),
+    ],
+)
+def test_the_advice_follows_what_the_function_does(build, cause, advice):
+    report = fl.profile(build(), items=12)
+    assert report.cause == cause
+    assert re.search(advice, report.advice)
+
+
+def test_a_stage_that_only_queues_for_the_gil_is_not_blamed():
+    def yields_the_gil(n):
+        for _ in range(5):
+            time.sleep(1e-6)
+        return n
+
+    pipe = numbers().map(yields_the_gil).prefetch(64).threadpool_map(spin, max_workers=2, scheduled_tasks=8)
+    assert fl.profile(pipe, items=20).bottleneck == "threadpool_map(spin)"
+
+
+def test_it_tells_when_hand_over_costs_more_than_the_work():
+    heavy = [{"n": n} for n in range(20_000)]
+    report = fl.profile(fl.items([heavy] * 10).processpool_map(len, max_workers=1))
+    assert (report.bottleneck, report.cause) == ("processpool_map(len)", "hand-over")
+    assert report.stages[1].hand_over_seconds > report.stages[1].seconds
+
+
+def fails_on_tens(n):
+    return n // (n % 10 != 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1}, {"lanes": 2}])
+def test_counts_skips_and_fill_are_those_of_the_pass(options):
+    pipe = fl.items(range(100)).shuffle().sharding_filter().map(fails_on_tens, on_error="skip")
+    pipe = (
+        pipe.filter(lambda n: n % 10 < 5)
+        .flatmap(lambda n: [n, n])
+        .shuffle(buffer_size=8)
+        .map(quick)
+        .batch(80)
+        .collate(len)
+    )
+    lanes = options.get("lanes", 1)
+    stages = fl.profile(fl.Loader(pipe, prefetch=0, **options)).stages[:10]
+    assert [(stage.items_in, stage.items_out, stage.skips) for stage in stages] == [
+        (None, 100, 0),
+        (100, 100, 0),
+        (100, 100, 0),
+        (100, 90, 10),
+        (90, 40, 0),
+        (40, 80, 0),
+        (80, 80, 0),
+        (80, 80, 0),
+        (80, lanes, 0),
+        (lanes, lanes, 0),
+    ]
+    assert [stage.buffer_size for stage in stages] == [None] * 6 + [8 * lanes] + [None] * 3
+
+
+def test_buffers_before_the_bottleneck_are_full_and_those_after_it_empty():
+    report = fl.profile(numbers().shuffle(buffer_size=50).prefetch(4).map(slow).prefetch(8), items=15)
+    stages = by_label(report)
+    assert stages["shuffle(buffer_size=50)"].buffer_peak >= 49
+    assert stages["prefetch(4)"].buffer_mean > 2 > stages["prefetch(8)"].buffer_mean
+
+
+def test_a_reader_has_its_records_and_skips_counted(tmp_path):
+    (tmp_path / "a.jsonl").write_text("1\n{\n2\n3\n")
+    stage = fl.profile(fl.read_jsonl(tmp_path, on_error="skip")).stages[1]
+    assert (stage.label, stage.items_in, stage.items_out, stage.skips) == ("read_jsonl()", 1, 3, 1)
+
+
+def test_it_prints_the_report_and_stops_at_the_count(capsys):
+    report = fl.profile(numbers().cycle().map(slow), items=3)
+    assert capsys.readouterr().out == f"{report}\n"
+    assert "Bottleneck: map(slow) at test_profile.py:" in str(report)
+    assert json.loads(json.dumps(report.to_dict()))["items"] == 3
+
+
+def test_the_time_limit_ends_an_endless_pipe():
+    report = fl.profile(numbers().cycle(), seconds=0.05)
+    assert report.items > 0
+    assert report.seconds >= 0.05
+
+
+def test_the_time_limit_holds_while_a_buffer_is_still_filling():
+    report = fl.profile(numbers().cycle().map(slow).shuffle(buffer_size=10**6).prefetch(2), seconds=0.01)
+    assert (report.items, report.bottleneck) == (0, "map(slow)")
+
+
+def test_the_time_limit_holds_when_a_pooled_function_hangs():
+    released = threading.Event()
+
+    def hang(n):
+        released.wait()
+
+    try:
+        report = fl.profile(numbers().threadpool_map(hang, max_workers=1), seconds=0.01)
+    finally:
+        released.set()
+    assert (report.items, report.bottleneck, report.cause) == (0, "threadpool_map(hang)", "unknown")
+
+
+class Counter:
+    def __init__(self):
+        self.at = 0
+
+    def __iter__(self):
+        while self.at < 30:
+            self.at += 1
+            yield self.at
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+@pytest.mark.parametrize("source", [lambda: range(30), Counter])
+@pytest.mark.parametrize("taken", [0, 7])
+def test_profiling_a_loader_does_not_move_it(source, taken):
+    def build():
+        return fl.Loader(fl.items(source()).shuffle(buffer_size=4), seed=3)
+
+    loader = build()
+    run = iter(loader)
+    head = [next(run) for _ in range(taken)]
+    before = loader.state_dict()
+    assert fl.profile(loader).items == 30
+    assert (loader.state_dict(), loader.stats()["items"]) == (before, taken)
+    assert head + list(run) == list(build())
+
+
+def test_a_loader_over_a_one_shot_iterator_is_refused_and_keeps_its_items():
+    loader = fl.Loader(fl.items(iter("abc")))
+    with pytest.raises(ValueError, match="one-shot iterator"):
+        fl.profile(loader)
+    assert list(loader) == ["a", "b", "c"]
+
+
+def test_one_rank_is_profiled_without_the_others():
+    assert fl.profile(fl.Loader(fl.items(range(10)).filter(bool), rank=1, world_size=2)).items == 5
+
+
+def test_an_error_comes_through_and_leaves_no_thread():
+    before = set(threading.enumerate())
+    with pytest.raises(ZeroDivisionError):
+        fl.profile(numbers().threadpool_map(fails_on_tens).prefetch(2))
+    assert set(threading.enumerate()) <= before
+
+
+def test_an_empty_pipe_has_a_report(tmp_path):
+    report = fl.profile(fl.items([]).threadpool_map(quick).batch(2))
+    report.save_html(tmp_path / "page.html")
+    assert report.items == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"), [({"items": 0}, ValueError), ({"seconds": -1}, ValueError), ({"items": 1.5}, TypeError)]
+)
+def test_bad_limits_are_refused(arguments, error):
+    with pytest.raises(error, match=next(iter(arguments))):
+        fl.profile(numbers(), **arguments)
