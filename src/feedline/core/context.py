@@ -78,6 +78,8 @@ class Context:
         """The lane that this stage works for, before the split too."""
         self.share = share
         """The part of the data that this stage sees."""
+        self.lanes = share.lanes
+        """The number of lanes in the run, before the split too."""
         self.passes = (run.epoch,) if passes is None else passes
         """The epoch, then the count of each enclosing `cycle`."""
         self.holding: list[Sized] = []
@@ -106,6 +108,7 @@ class Context:
             self.share if share is None else share,
             self.passes if passes is None else passes,
         )
+        child.lanes = max(self.lanes, child.lanes)
         # Restores wait until the whole plan is open, so that a shared input knows all its readers before it is read.
         child._restores = restores = [] if self._restores is None else self._restores
         try:

@@ -27,6 +27,11 @@ class Permutation(NamedTuple):
     size: int
     node: str
     seed: int | None
+    fixed: bool = False
+    """The same in every pass."""
+
+    def key(self, ctx: Context) -> int:
+        return seeds.key(self.seed, self.node) if self.fixed else ctx.key(self.node, seed=self.seed, whole=True)
 
 
 class Within(NamedTuple):
@@ -73,9 +78,7 @@ class _Walk:
         self._stage = stage
         lane, lanes = ctx.share if stage.dealt else WHOLE
         self._positions = range(lane, stage.size, lanes)
-        self._keys = {
-            move: ctx.key(move.node, seed=move.seed, whole=True) for move in stage.moves if type(move) is Permutation
-        }
+        self._keys = {move: move.key(ctx) for move in stage.moves if isinstance(move, Permutation)}
         self._next_step = step
         self._steps: Sequence[int] = ()
         self._indices: Sequence[int] = ()
