@@ -70,7 +70,8 @@ class _Inflater:
         return output
 
 
-_Codec = tuple[Callable[[], Any], type[Exception]]
+_Codec = tuple[Callable[[], Any], Any]
+"""What makes the decompressor for one member, and the exception that it raises."""
 
 
 def _gzip() -> _Codec:

@@ -90,7 +90,8 @@ def _arrays(data: bytes, allow_pickle: bool) -> Any:
     if not isinstance(loaded, np.lib.npyio.NpzFile):
         return loaded
     with loaded:
-        if sum(entry.file_size for entry in loaded.zip.infolist()) > MAX_MEMBER_BYTES:  # type: ignore[union-attr]
+        archive: Any = loaded.zip
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_MEMBER_BYTES:
             raise ValueError(f"its arrays unpack to more than {MAX_MEMBER_BYTES:,} bytes")
         return dict(loaded)
 

@@ -42,7 +42,8 @@ class Listing:
     def digest(self) -> str:
         """Stands for the names below the common folder and the sizes, so it stays the same when the folder moves."""
         names = [identity(path) if is_url(path) else os.path.abspath(path).replace(os.sep, "/") for path in self.paths]
-        folder = os.path.commonprefix([name.partition("?")[0] for name in names]).rfind("/") + 1
+        first, last = (pick(name.partition("?")[0] for name in names) for pick in (min, max))
+        folder = max(at + 1 for at, letter in enumerate(first) if letter == "/" and last.startswith(first[: at + 1]))
         described = json.dumps([[name[folder:] for name in names], self.sizes])
         return hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
 

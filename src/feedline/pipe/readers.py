@@ -230,7 +230,7 @@ def _read(title: str, paths: Paths, format: Format, options: ReadOptions, indexe
     limit = checks.positive("max_record_bytes", options.get("max_record_bytes", format.max_record_bytes))
     format = replace(format, max_record_bytes=limit)
     storage = _storage(options)
-    source = stage_of("paths", paths if _is_pipe(paths) else files(paths, storage_options=storage.options))  # type: ignore[arg-type]
+    source = stage_of("paths", paths if _is_pipe(paths) else files(paths, storage_options=storage.options))
 
     if indexed:
         from feedline.io.indexing.records import IndexedRead, Records

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from feedline.core import checks
+from feedline.core.progress import progress_bar
 from feedline.core.stage import ENDLESS, WHOLE
 from feedline.io.listing import Path, as_path
-from feedline.io.progress import progress_bar
 from feedline.pipe import Pipe
 
 

@@ -12,11 +12,10 @@ from feedline.core.errors import DataError
 from feedline.io.formats.format import BLOCK_BYTES, Block, Position
 from feedline.io.formats.json_values import MAX_DEPTH, TooDeep, describe_invalid, excerpt, too_deep
 from feedline.io.formats.jsonl import PADDING
-from feedline.io.formats.text import Text, TextFormat
+from feedline.io.formats.text import UNDECODED, Text, TextFormat
 from feedline.io.source import NEXT_FILE, Source
 
 _SPACE = re.compile(f"[{PADDING}]*")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
 # A token that the end of the window cuts, such as `-Infinity` or an escaped pair, misleads no further back than this.
 _LONGEST_TOKEN = 16
@@ -136,7 +135,7 @@ class _Window:
 
     def _check(self, value: Any, begin: int, end: int) -> None:
         limit = self._file.limit
-        if not self._clean and (found := _UNDECODED.search(self.text, begin, end)):
+        if not self._clean and (found := UNDECODED.search(self.text, begin, end)):
             raise self._file.invalid(self._place(found.start()), ord(found[0]) & 0xFF)
         if (end - begin) * 4 > limit and self._bytes_in(self.text[begin:end]) > limit:
             raise self._too_large(begin)
@@ -150,7 +149,7 @@ class _Window:
             raise self._too_large(begin)
         data = self._source.stream.read(max(BLOCK_BYTES, min(held, self._file.limit - held)))
         more = self._decoder.decode(data, final=not data)
-        self._clean = self._clean and (more.isascii() or not _UNDECODED.search(more))
+        self._clean = self._clean and (more.isascii() or not UNDECODED.search(more))
         self.text += more
         return bool(data or more)
 
@@ -167,6 +166,6 @@ class _Window:
     def _invalid(self, at: int, why: str) -> DataError:
         if at >= len(self.text):
             return self._source.fault(self._place(at), "the file ends before the JSON is complete", NEXT_FILE)
-        if _UNDECODED.match(self.text, at):
+        if UNDECODED.match(self.text, at):
             return self._file.invalid(self._place(at), ord(self.text[at]) & 0xFF)
         return self._source.fault(self._place(at), describe_invalid(self.text, at, why), NEXT_FILE)

@@ -2,7 +2,6 @@
 
 import gc
 import json
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -15,18 +14,35 @@ class TooDeep(ValueError):
 
 
 @cache
-def fast_parser() -> Callable[[bytes | str], Any]:
+def _decoder() -> Any:
     """msgspec's parser. It refuses a little that `json` writes: NaN, infinities and lone surrogates."""
     import msgspec
 
-    return msgspec.json.Decoder().decode
+    return msgspec.json.Decoder()
+
+
+def parse_lines(data: bytes) -> list[Any] | None:
+    """Parse UTF-8 that has one value on each line, in one call. Return None if there is anything else to it."""
+    # msgspec takes any white space between values, and would pass a blank line, or two values on one. With a null in
+    # place of each line end, every second value is null only where values and lines take turns.
+    marked = data.replace(b"\n", b" null ")
+    ends = (len(marked) - len(data)) // len(b"null ")
+    try:
+        values: list[Any] = _decoder().decode_lines(marked)
+    except (ValueError, RecursionError):
+        return None
+    if len(values) != 2 * ends + (not data.endswith(b"\n")) or values[1::2].count(None) != ends:
+        return None
+    del values[1::2]
+    # The collector does not track a dict that holds no other container, which spares flat records the check.
+    return None if any(map(gc.is_tracked, values)) and too_deep(values) else values
 
 
 def parse(text: bytes | str) -> Any:
     """Parse a whole value, or raise `ValueError`."""
     try:
         try:
-            value = fast_parser()(text)
+            value = _decoder().decode(text)
         except ValueError:
             value = json.loads(text)
     except RecursionError:

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from feedline.core.errors import DataError
-from feedline.io.formats.format import Block, Position
-from feedline.io.formats.json_values import describe_invalid, fast_parser, parse, too_deep
+from feedline.io.formats.format import BLOCK_BYTES, Block, Position
+from feedline.io.formats.json_values import describe_invalid, parse, parse_lines
 from feedline.io.formats.text import BOM, Text, TextFormat
 from feedline.io.source import NEXT_RECORD, Source
 
@@ -26,7 +26,7 @@ class JsonLines(TextFormat):
     def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
         text = Text(source, self.max_record_bytes)
         line = start[1]
-        for offset, data in text.chunks(start[0], stop):
+        for offset, data in text.chunks(start[0], stop, 4 * BLOCK_BYTES):
             places = text.places((offset, line), data)
             if (items := _parse_at_once(text, data)) is not None:
                 yield places.block(items)
@@ -39,19 +39,14 @@ class JsonLines(TextFormat):
     def first_record(self, data: bytes, name: str) -> Any:
         if self.encoding is None:
             with suppress(ValueError):
-                return fast_parser()(data)
+                return parse(data)
         return next(self.records(io.BytesIO(data), name))
 
 
 def _parse_at_once(text: Text, data: bytes) -> list[Any] | None:
     """Parse a chunk with nothing odd in it, or return None."""
-    if len(data) > text.limit or text.cr_ends_lines or text.encoding != "utf-8":
-        return None
-    try:
-        items = list(map(fast_parser(), io.BytesIO(data)))
-    except (ValueError, RecursionError):
-        return None
-    return None if too_deep(items) else items
+    odd = len(data) > text.limit or text.cr_ends_lines or text.encoding != "utf-8"
+    return None if odd else parse_lines(data)
 
 
 def parse_line(text: Text, raw: bytes, place: Callable[[], str]) -> Any:

@@ -1,7 +1,6 @@
 """CSV and TSV."""
 
 import csv
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -12,10 +11,11 @@ from feedline.core.errors import DataError
 from feedline.io.formats.format import Block, Position
 from feedline.io.formats.table_boundaries import row_start
 from feedline.io.formats.table_layout import QUOTING_ADVICE, Layout, allow_cells_of, find_layout
-from feedline.io.formats.text import BOM, Places, Text, TextFormat
+from feedline.io.formats.text import BOM, UNDECODED, Places, Text, TextFormat
 from feedline.io.source import NEXT_RECORD, Source
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+# Each row makes a list and a dict. With few of them alive at once, the garbage collector never has cause to run.
+_BLOCK_BYTES = 1 << 14
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 Converter = Callable[[str], Any]
@@ -46,7 +46,7 @@ class Table(TextFormat):
             return
         parser = _Parser(self, text, layout)
         offset, line = start if start[0] > layout.start[0] else layout.start
-        for offset, data in text.chunks(offset, stop):  # noqa: B020
+        for offset, data in text.chunks(offset, stop, _BLOCK_BYTES):  # noqa: B020
             block, lines = parser.parse((offset, line), data)
             yield block
             line += lines if line else 0
@@ -131,16 +131,17 @@ class _Parser:
         return list(map(str.split, lines, repeat(layout.delimiter)))
 
     def _parse_quoted(self, raw: list[bytes], places: Places) -> tuple[list[Any], list[int], bool]:
-        """Return the rows, with an error for each bad one, the index of each one's first line, and whether all are sound."""
+        """Return the rows or their errors, the index of each one's first line, and whether all are sound."""
         text, size = self._text, sum(map(len, raw))
         allow_cells_of(size)
+        encodings = () if text.encoding == "utf-8" else (repeat(text.encoding),)
         try:
-            lines, odd = list(map(bytes.decode, raw, repeat(text.encoding))), size > text.limit
+            lines, odd = list(map(bytes.decode, raw, *encodings)), size > text.limit
         except UnicodeDecodeError:
             lines, odd = [line.decode(text.encoding, "surrogateescape") for line in raw], True
         rows: list[Any] = []
         firsts: list[int] = []
-        sound, at, count = True, 0, len(raw)
+        sound, at, count, doubts = True, 0, len(raw), self._doubts_quotes
 
         def further_lines() -> Iterator[str]:
             nonlocal odd
@@ -157,11 +158,13 @@ class _Parser:
 
         while at < len(lines):
             base = at
-            reader = self._layout.reader(chain(map(lines.__getitem__, range(at, len(lines))), further_lines()))
+            reader = self._layout.reader(
+                chain(map(lines.__getitem__, range(at, len(lines))) if at else iter(lines), further_lines())
+            )
             try:
                 for row in reader:
                     end = base + reader.line_num
-                    if (odd or end > at + 1) and (fault := self._check(raw, lines, at, end, places)):
+                    if (odd or (doubts and end > at + 1)) and (fault := self._check(row, raw, lines, at, end, places)):
                         row, sound = fault, False
                     rows.append(row)
                     firsts.append(at)
@@ -176,14 +179,16 @@ class _Parser:
                 sound, at, count = False, at + 1, len(lines)
         return rows, firsts, sound
 
-    def _check(self, raw: list[bytes], lines: list[str], at: int, end: int, places: Places) -> DataError | None:
+    def _check(
+        self, row: list[str], raw: list[bytes], lines: list[str], at: int, end: int, places: Places
+    ) -> DataError | None:
         if sum(map(len, raw[at:end])) - (len(raw[end - 1]) - len(raw[end - 1].rstrip(b"\r\n"))) > self._text.limit:
             return self._source.too_large(places.describe(at), self._text.limit)
         for index in range(at, end):
-            if not lines[index].isascii() and (found := _UNDECODED.search(lines[index])):
+            if not lines[index].isascii() and (found := UNDECODED.search(lines[index])):
                 return self._text.invalid(places.describe(index), ord(found[0]) & 0xFF)
-        tabs = self._layout.width - 1
-        if self._doubts_quotes and end > at + 1 and 0 < tabs == lines[at].count("\t") == lines[end - 1].count("\t"):
+        swallows_tabs = self._doubts_quotes and end > at + 1 and any("\t" in cell and "\n" in cell for cell in row)
+        if swallows_tabs and lines[at].count("\t") == lines[end - 1].count("\t"):
             return self._source.fault(
                 places.describe(at),
                 f"a quote opens here and closes {end - at - 1:,} lines on, but each of those lines looks like a row",

@@ -30,10 +30,14 @@ class _Quotes:
         self.delimiter = delimiter
         edge = re.escape(delimiter) + rb"\r\n"
         self._cell = re.compile(rb'(?<![^%s])%s"(?:[^"]++|"")*+(")?' % (edge, b" *" * spaced))
-        # An odd run of quotes after plain text either closes a cell or stands in an unquoted one: what follows is outside.
+        # An odd run of quotes after plain text closes a cell, and one before plain text opens one, unless it stands in
+        # an unquoted cell. Either way, the place after the first, or before the second, is outside.
         self._closing = re.compile(rb'(?<=[^%s" ])"(?:"")*+(?!")' % edge)
+        self._opening = re.compile(rb'(?<![" ]) *+"(?:"")*+[^%s"]' % edge)
 
     def outside_at(self, data: bytes) -> int | None:
+        if found := self._opening.search(data):
+            return found.start()
         found = self._closing.search(data)
         return found.end() if found else None
 

@@ -107,7 +107,8 @@ def _first_lines(text: Text, skip_rows: int) -> tuple[list[bytes], bool]:
         lines = head[text.first :].splitlines(True)
         if len(head) < size:
             return lines, True
-        if sum(map(bool, map(bytes.strip, lines[skip_rows:]))) > _MAX_TITLE_ROWS or size >= _MAX_SAMPLE_BYTES:
+        filled = sum(map(bool, map(bytes.strip, lines[skip_rows:])))
+        if filled > _MAX_TITLE_ROWS or size >= min(_MAX_SAMPLE_BYTES, 2 * text.limit):
             return lines[:-1], False
         size *= 4
 

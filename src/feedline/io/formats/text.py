@@ -13,6 +13,8 @@ from feedline.io.formats.format import BLOCK_BYTES, MAX_TEXT_BYTES, Block, Forma
 from feedline.io.source import Source
 
 BOM = "\ufeff"
+UNDECODED = re.compile("[\udc80-\udcff]")
+"""What "surrogateescape" makes of bytes that are not valid."""
 _HEAD_BYTES = 1 << 14
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 _MARKS = {BOM.encode(name): name for name in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}
@@ -63,8 +65,8 @@ class Text:
         self.cr_ends_lines = bool(_FIRST_BREAK_IS_CR.match(head)) and head.count(b"\r") > 2 * head.count(b"\n")
         self._inside_long_line = False
 
-    def chunks(self, offset: int, stop: int | None) -> Iterator[tuple[int, bytes]]:
-        """Yield runs of whole lines with their offsets. The caller may read on by `line` between them."""
+    def chunks(self, offset: int, stop: int | None, size: int) -> Iterator[tuple[int, bytes]]:
+        """Yield whole lines, about `size` bytes at a time, with their offset. In between, `line` may read on."""
         stream = self.source.stream
         self.source.move_to(max(offset, self.first))
         while True:
@@ -73,7 +75,7 @@ class Text:
             offset = stream.tell()
             if arrive(self.source, offset, stop):
                 return
-            wanted = BLOCK_BYTES if stop is None else min(BLOCK_BYTES, stop - offset)
+            wanted = size if stop is None else min(size, stop - offset)
             data = stream.read(wanted)
             if len(data) == wanted and not data.endswith(b"\n"):
                 data = self._finish_line(data)

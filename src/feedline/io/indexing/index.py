@@ -16,9 +16,9 @@ from itertools import accumulate
 from typing import BinaryIO, NamedTuple
 
 from feedline.core.errors import DataError
+from feedline.core.progress import progress_bar
 from feedline.io.cache.atomic import atomic_write
 from feedline.io.formats.format import BEGINNING, Format
-from feedline.io.progress import progress_bar
 from feedline.io.source import CHUNK_BYTES, Source
 
 MAGIC = b"feedline index 1"

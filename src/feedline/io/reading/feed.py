@@ -91,6 +91,7 @@ class Feed:
                     self._waiting.append(task)
                 else:
                     self._deals[first].unfinished -= 1
+        self._mark = None
 
     def take(self) -> Task | None:
         """Return the next task, or None at the end."""
@@ -176,7 +177,7 @@ class Feed:
             counts = self._ctx.run.resources.get(("records in files", self._stage.node), dict[Any, int])
             for file in zip(paths, sizes, strict=True):
                 if file not in counts:
-                    counts[file] = sum(self._block_lengths(*file))
+                    counts[file] = sum(self._block_lengths(*file)) if file[1] else 0
             return [counts[file] for file in zip(paths, sizes, strict=True)], True
         usual = sum(known) // len(known) if known else _UNKNOWN_WEIGHT
         return [usual if size is None else size for size in sizes], False

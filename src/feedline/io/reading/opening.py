@@ -10,8 +10,10 @@ from typing import Any, BinaryIO
 from feedline.io.formats.format import BEGINNING, Block, Format
 from feedline.io.reading.dealing import Part
 from feedline.io.remote import is_url, open_remote, redact, stop_ahead_at
-from feedline.io.source import CHUNK_BYTES, Source
+from feedline.io.source import Source
 
+# Large reads go around the buffer, but for what it holds already, which is then copied twice.
+_BUFFER_BYTES = 1 << 14
 _GOLDEN_RATIO = 0.6180339887498949
 _STAMP_BYTES = 1024
 
@@ -31,7 +33,7 @@ class Storage:
         """Open a file. A URL starts loading in the background, gingerly unless the `whole` of it is wanted."""
         if is_url(path):
             return open_remote(path, self.options, self.cache_dir, self.cache_bytes, size=size, probing=not whole)
-        return open(path, "rb", CHUNK_BYTES)
+        return open(path, "rb", _BUFFER_BYTES)
 
 
 def stamp(file: BinaryIO, path: str, size: int | None) -> int:
@@ -77,7 +79,7 @@ def _by_number(
 
 
 def _spreading_step(whole: int) -> int:
-    """With this step, any run of records falls into the parts in proportion, however many the file turns out to have."""
+    """With this step, any run of records falls into the parts in proportion, however many the file has."""
     step = int(whole * _GOLDEN_RATIO)
     while math.gcd(step, whole) != 1:
         step += 1

@@ -94,7 +94,7 @@ def _compressing(file: BinaryIO, compression: str) -> AbstractContextManager[Bin
         "": lambda: nullcontext(file),
         "gz": lambda: gzip.GzipFile("", "wb", 6, file, mtime=0),
         "bz2": lambda: bz2.BZ2File(file, "wb"),
-        "xz": lambda: lzma.LZMAFile(file, "wb"),
+        "xz": lambda: lzma.LZMAFile(file, "wb"),  # noqa: SIM115
         "zst": lambda: _zstd_file(file),
     }
     return cast(AbstractContextManager[BinaryIO], wrappers[compression]())
