@@ -1,0 +1,44 @@
+"""The repeats that `uneven="pad"` puts into the slots of lanes that have ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from feedline.core.context import Context
+from feedline.core.errors import FeedlineError
+from feedline.core.haul import Haul
+from feedline.core.stage import Share
+from feedline.run.lanes.turns import Turns
+
+
+class Padding:
+    """Reads a lane again from its start, and then lanes 0, 1 and so on.
+
+    A repeat thus depends on its slot alone, so it is the same after a resume and on any number of ranks.
+    """
+
+    def __init__(self, ctx: Context, turns: Turns) -> None:
+        self._ctx, self._turns = ctx, turns
+        self._repeats: dict[int, tuple[Iterator[Any], int]] = {}
+
+    def get(self, lane: int, index: int) -> Any:
+        """The item for a lane's `index`-th empty slot."""
+        repeats, given = self._repeats.get(lane) or (self._again(lane), 0)
+        self._repeats[lane] = repeats, index + 1
+        return next(islice(repeats, index - given, None))
+
+    def _again(self, lane: int) -> Iterator[Any]:
+        lanes = self._turns.lanes
+        for donor in chain([lane], range(lanes), range(lanes)):
+            # Under a number of its own, the second reading shares no fork and no journal with the first.
+            stream = self._ctx.open(self._turns.source, lane=lanes + lane, share=Share(donor, lanes))
+            # A haul keeps back the skips, which were counted the first time.
+            while (haul := Haul(stream, 1, demanded=True)).items:
+                yield haul.items.pop()
+            stream.close()
+            if haul.error is not None:
+                haul.error.add_note(f'While reading lane {donor} again for uneven="pad".')
+                raise haul.error
+        raise FeedlineError('uneven="pad" found nothing to repeat: the data is gone on a second reading.')
