@@ -10,7 +10,7 @@ from feedline.core.extras import require
 from feedline.pipe.base import PipeBase, T_co
 from feedline.run.lanes.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT
 from feedline.run.lanes.fullsync import FullSync
-from feedline.stages.devices import Pin, ToDevice
+from feedline.stages.devices import Pin, ToDevice, with_index
 from feedline.stages.maps import Map
 from feedline.stages.prefetch import Prefetch
 
@@ -27,7 +27,7 @@ class Devices(PipeBase[T_co]):
         >>> list(fl.items([{"id": 1}]).pin_memory())
         [{'id': 1}]
         """
-        pin = Pin(_with_index(require("torch", "torch", "pin_memory()").device("cuda")))
+        pin = Pin(with_index(require("torch", "torch", "pin_memory()").device("cuda")))
         return self._of(Prefetch(Map(self._stage, pin, "pin_memory", inline=True), buffer_spec(depth, "depth")))
 
     def to_device(self, device: Any, *, depth: BufferSize = 2) -> Pipe[T_co]:
@@ -44,7 +44,7 @@ class Devices(PipeBase[T_co]):
             device = torch.device("cuda", device) if type(device) is int else torch.device(device)
         except (RuntimeError, TypeError) as error:
             raise ValueError(f'device must be a torch.device or a name such as "cuda:0", not {device!r}.') from error
-        move = ToDevice(_with_index(device))
+        move = ToDevice(with_index(device))
         return self._of(Prefetch(Map(self._stage, move, "to_device", inline=True), buffer_spec(depth, "depth")))
 
     def fullsync(self, timeout: float = DEFAULT_TIMEOUT, *, buffer_size: BufferSize = DEFAULT_LOOKAHEAD) -> Pipe[T_co]:
@@ -61,12 +61,3 @@ class Devices(PipeBase[T_co]):
             buffer_size: How far to read ahead, so that one exchange between the ranks serves many steps.
         """
         return self._of(FullSync(self._stage, checks.seconds("timeout", timeout), buffer_spec(buffer_size)))
-
-
-def _with_index(device: Any) -> Any:
-    """The current CUDA device belongs to a thread, and the thread that copies would have device 0."""
-    import torch
-
-    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return device

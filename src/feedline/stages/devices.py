@@ -15,6 +15,8 @@ from typing import Any
 @dataclass(frozen=True)
 class Pin:
     device: Any
+    arrays: bool = True
+    """Whether NumPy arrays become tensors."""
 
     @property
     def __name__(self) -> str:
@@ -27,7 +29,9 @@ class Pin:
             _say_once("pin_memory")
             return item
         with torch.cuda.device(self.device):
-            return _with_tensors(item, "pin_memory", lambda part: part.pin_memory() if _on_cpu(part) else part)
+            return _with_tensors(
+                item, "pin_memory", lambda part: part.pin_memory() if _on_cpu(part) else part, self.arrays
+            )
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,15 @@ class ToDevice:
         return item
 
 
+def with_index(device: Any) -> Any:
+    """The current CUDA device belongs to a thread, and the thread that copies would have device 0."""
+    import torch
+
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
 def _on_cpu(part: Any) -> bool:
     return bool(getattr(part, "is_cpu", True))
 
@@ -80,12 +93,12 @@ def _say_once(name: str) -> None:
     warnings.warn(f"{name} found no GPU, so it passes items through as they are.", stacklevel=2)
 
 
-def _with_tensors(item: Any, method: str, change: Callable[[Any], Any]) -> Any:
+def _with_tensors(item: Any, method: str, change: Callable[[Any], Any], arrays: bool = True) -> Any:
     """A copy of a nest of containers, with `change` applied to tensors, numeric arrays and whatever has `method`."""
     torch, np = sys.modules["torch"], sys.modules.get("numpy")
 
     def visit(part: Any) -> Any:
-        if np is not None and isinstance(part, np.ndarray) and part.dtype.kind in "biufc":
+        if arrays and np is not None and isinstance(part, np.ndarray) and part.dtype.kind in "biufc":
             return change(torch.from_numpy(np.require(part, part.dtype.newbyteorder("="), "CW")))
         if isinstance(part, MutableMapping):
             changed = copy.copy(part)

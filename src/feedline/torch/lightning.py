@@ -1,0 +1,103 @@
+"""A loader for Lightning's Trainer, whose checkpoints hold every rank at the last trained batch."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+import torch.distributed as dist
+
+from feedline import Loader
+from feedline.run.lanes.merge import merge_states
+from feedline.run.lanes.place import default_group
+
+T_co = TypeVar("T_co", covariant=True)
+
+_State = dict[str, Any]
+
+
+class LightningLoader(Generic[T_co]):
+    """What `train_dataloader` returns: `LightningLoader(fl.Loader(pipe), self.trainer)`.
+
+    Lightning writes only rank 0's loader state, and reads one batch ahead when there is no length. This gives it the
+    state of all ranks after the last batch that was trained on. Validation needs no adapter.
+    """
+
+    def __init__(self, loader: Loader[T_co], trainer: Any) -> None:
+        if not isinstance(loader, Loader):
+            raise TypeError(f"LightningLoader takes a feedline.Loader, not a {type(loader).__name__}.")
+        if not hasattr(trainer, "fit_loop"):
+            raise TypeError(f"trainer must be a Lightning Trainer, not {trainer!r}.\nPass self.trainer.")
+        if trainer.world_size > 1 and default_group() is None:
+            raise ValueError(
+                "The Trainer has not started its processes yet, so this loader does not know its rank.\n"
+                "Build it inside train_dataloader()."
+            )
+        self._loader, self._trainer = loader, trainer
+        # Lightning builds a new loader for each epoch if it is told to reload them.
+        if loader.epoch == 0:
+            loader.set_epoch(trainer.current_epoch)
+        self._states: deque[_State] = deque([loader.state_dict()], maxlen=2)
+        """After the last batch handed over, and after the one before."""
+        self._handed = 0
+        self._trained_before: int | None = None
+        self._ended = False
+
+    @property
+    def _progress(self) -> Any:
+        return self._trainer.fit_loop.epoch_loop.batch_progress
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[T_co]:
+        if self._trained_before is not None and not self._trained():
+            # After a resume, Lightning may drop its first iterator without having trained on it.
+            self._loader.load_state_dict(self._states[0])
+        run = iter(self._loader)
+        self._states = deque([run.state_dict()], maxlen=2)
+        self._handed, self._trained_before, self._ended = 0, self._progress.total.processed, False
+        return self._batches(run)
+
+    def _batches(self, run: Iterator[T_co]) -> Iterator[T_co]:
+        for batch in run:
+            self._states.append(self._loader.state_dict())
+            self._handed += 1
+            yield batch
+            del batch
+        self._ended = True
+
+    def _trained(self) -> int:
+        return 0 if self._trained_before is None else int(self._progress.total.processed) - self._trained_before
+
+    def _own_state(self) -> _State:
+        behind = self._handed > self._trained()
+        state = self._states[0 if behind else -1]
+        at_limit = state["position"] is not None and _count(state) >= self._trainer.num_training_batches
+        if at_limit or (self._ended and not behind):
+            # Lightning ends an epoch without asking for another batch, and resumes in the next one.
+            return state | {"epoch": state["epoch"] + 1, "position": None, "journals": {}}
+        return state
+
+    def state_dict(self) -> _State:
+        """All ranks' states, merged. Like `Trainer.save_checkpoint`, it has to be called on every rank."""
+        own = self._own_state()
+        states = [own]
+        if own["layout"]["world_size"] > 1:
+            states *= dist.get_world_size()
+            dist.all_gather_object(states, own)
+        return {"state": merge_states(states), "batches": _count(own)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state["state"])
+        self._states = deque([self._loader.state_dict()], maxlen=2)
+        self._handed, self._trained_before, self._ended = 0, None, False
+        # On another world size an epoch has another number of steps, and Lightning's count would end it early.
+        current, shift = self._progress.current, _count(self._states[0]) - state["batches"]
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(current, name, getattr(current, name) + shift)
+
+
+def _count(state: _State) -> int:
+    return 0 if state["position"] is None else int(state["position"]["count"])

@@ -1,0 +1,163 @@
+"""A map-style dataset as a plan: the sampler runs in the trainer's process, and workers fetch and collate."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from feedline.core import portable, seeds
+from feedline.core.context import Context
+from feedline.core.errors import StateError
+from feedline.core.marks import Deferred
+from feedline.core.stage import Stage
+from feedline.core.stream import Cursor
+from feedline.stages.sources import has_state
+from feedline.torch.randomness import OwnGenerators, seed_each
+
+
+@dataclass(frozen=True)
+class Fetch:
+    dataset: Any
+    collate: Callable[[Any], Any]
+    batched: bool
+
+    @property
+    def __name__(self) -> str:
+        return type(self.dataset).__name__
+
+    def __call__(self, indices: Any) -> Any:
+        dataset = self.dataset
+        if not self.batched:
+            return self.collate(dataset[indices])
+        if getattr(dataset, "__getitems__", None):
+            return self.collate(dataset.__getitems__(indices))
+        samples = []
+        for index in indices:
+            try:
+                samples.append(dataset[index])
+            except Exception as error:
+                error.add_note(f"In {self.__name__}[{index!r}].")
+                raise
+        return self.collate(samples)
+
+
+def _nested(sampler: Any) -> list[Any]:
+    """A batch sampler, the sampler inside it, and so on."""
+    samplers: list[Any] = []
+    while sampler is not None and all(sampler is not outer for outer in samplers):
+        samplers.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return samplers
+
+
+def _has_epoch(sampler: Any) -> bool:
+    return hasattr(sampler, "set_epoch") and type(getattr(sampler, "epoch", None)) is int
+
+
+def save_samplers(sampler: Any) -> list[dict[str, Any]]:
+    """All that can be seen of what decides a sampler's next pass."""
+    saved = []
+    for part in _nested(sampler):
+        entry: dict[str, Any] = {"epoch": part.epoch} if _has_epoch(part) else {}
+        if isinstance(generator := getattr(part, "generator", None), torch.Generator):
+            entry["generator"] = base64.b64encode(generator.get_state().numpy().tobytes()).decode()
+        if has_state(part):
+            entry["state"] = portable.pack(part.state_dict())
+        saved.append(entry)
+    return saved
+
+
+def restore_samplers(sampler: Any, saved: list[dict[str, Any]], *, epochs: bool) -> None:
+    for part, entry in zip(_nested(sampler), saved, strict=True):
+        if "state" in entry:
+            part.load_state_dict(portable.unpack(entry["state"]))
+        if "generator" in entry:
+            part.generator.set_state(
+                torch.frombuffer(bytearray(base64.b64decode(entry["generator"])), dtype=torch.uint8)
+            )
+        if "epoch" in entry and epochs:
+            part.set_epoch(entry["epoch"])
+
+
+def _digest(indices: Any) -> int:
+    def plain(index: Any) -> Any:
+        index = index.tolist() if hasattr(index, "tolist") else index
+        if isinstance(index, list | tuple | range):
+            return [plain(part) for part in index]
+        return index if isinstance(index, int | str | float) else type(index).__name__
+
+    return seeds.key(plain(indices)) % 2**32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sampled(Stage):
+    """A sampler's indices, or batches of them. A restore runs it again up to the position, which fetches nothing."""
+
+    sampler: Any
+    seeds: Sequence[int]
+    arguments: dict[str, Any]
+
+    name = "sampler"
+
+    @property
+    def label(self) -> str:
+        return "DataLoader"
+
+    def shape(self) -> dict[str, Any]:
+        parts = _nested(self.sampler)
+        shape = self.arguments | {"samplers": [type(part).__name__ for part in parts]}
+        for part in parts:
+            if isinstance(part, DistributedSampler):
+                shape |= {"num_replicas": part.num_replicas, "sampler_seed": part.seed, "shuffle": part.shuffle}
+        return shape
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        sampling = _Sampling(self, ctx.run.epoch)
+        if mark is not None:
+            read, last = int(mark["read"]), int(mark["last"])
+            ctx.on_restore(lambda: sampling.replay(read, last))
+        return Cursor(sampling.items(), sampling.mark, sampling.skip)
+
+
+class _Sampling:
+    def __init__(self, stage: Sampled, epoch: int) -> None:
+        self._sampler = stage.sampler
+        self._generators = OwnGenerators(lambda: seed_each(stage.seeds, "sampler", epoch))
+        self._indices = self._begin()
+        self._read = 0
+        self._last: Any = None
+
+    def _begin(self) -> Iterator[Any]:
+        for indices in self._sampler:
+            # A sampler may refill one list for every batch.
+            yield indices[:] if type(indices) is list else indices
+
+    def skip(self, n: int) -> int:
+        before = self._read
+        with self._generators.in_use():
+            for self._last in islice(self._indices, n):  # noqa: B020
+                self._read += 1
+        return self._read - before
+
+    def items(self) -> Iterator[Any]:
+        while self.skip(1):
+            yield self._last[:] if type(self._last) is list else self._last
+
+    def mark(self) -> dict[str, Any]:
+        return {"read": self._read, "last": Deferred(_digest, self._last)}
+
+    def replay(self, read: int, last: int) -> None:
+        # All ranks of a DistributedSampler stand at the same count, so one rank's state serves the others too.
+        by_rank = any(isinstance(part, DistributedSampler) for part in _nested(self._sampler))
+        if self.skip(read) < read or not (by_rank or _digest(self._last) == last):
+            raise StateError(
+                f"{type(_nested(self._sampler)[-1]).__name__} gives other indices than before the checkpoint, so "
+                "resuming would repeat some samples and miss others.\nLet it draw from the global generators or a "
+                "torch.Generator named `generator`, or give it state_dict and load_state_dict."
+            )
