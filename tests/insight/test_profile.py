@@ -119,6 +119,14 @@ def test_a_wide_pool_is_not_blamed_for_having_the_most_time():
     assert report.bottleneck == "map(slow)"
 
 
+def test_a_slow_import_in_a_first_call_is_not_blamed(tmp_path, monkeypatch):
+    (tmp_path / "heavy_module.py").write_text("import time; time.sleep(0.3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    report = fl.profile(fl.items(["heavy_module"] * 5).map(__import__).map(slow))
+    assert report.stages[1].seconds >= 0.3
+    assert report.bottleneck == "map(slow)"
+
+
 def test_own_time_leaves_out_the_inputs_and_the_wait_for_other_threads():
     report = fl.profile(fl.items(range(15)).map(slow).map(quick).prefetch(2).batch(5))
     assert [stage.seconds >= 15 * NAP for stage in report.stages] == [False, True, False, False, False]

@@ -17,7 +17,7 @@ def explain(compiled: Compiled) -> str:
     straight = all(row.inputs == outline.rows[at - 1 : at] for at, row in enumerate(outline.rows))
     rows = [(str(row.number), row.label, "" if straight else _inputs(row), row.made_at, *rest) for row, *rest in facts]
     notes = map(printable, [*_lane_notes(outline, facts), *_resume_notes(outline)])
-    text = "\n".join([table([_COLUMNS, *rows], right={"#", "length"}), "", *notes])  # type: ignore[list-item]
+    text = "\n".join([table([_COLUMNS, *rows], right={"#", "length"}), "", *notes])
     print(text)
     return Printed(text)
 

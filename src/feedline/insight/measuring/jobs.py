@@ -90,5 +90,5 @@ class _TimedAsync(_Timed):
         # Coroutines share a thread, so each is charged what the loop has used since the last one ended.
         before, self._cpu = self._cpu, time.thread_time()
         for tally in timing.steps.values():
-            tally.cpu = self._cpu - before
+            tally.cpu, tally.importing_cpu = self._cpu - before, (self._cpu - before) * bool(tally.importing)
         return result, timing

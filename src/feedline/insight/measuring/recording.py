@@ -57,7 +57,7 @@ class Recording:
         return self._sampler.gil_seconds
 
     def row_of_step(self, job: Job, step: Any) -> Row | None:
-        return self._steps[job][step]
+        return self._steps[job][int(step)]
 
     def take(self, items: int | None, seconds: float | None) -> None:
         started = time.perf_counter()

@@ -12,6 +12,8 @@ from feedline.core.stage import Stage
 from feedline.core.stream import Stream
 from feedline.insight.measuring.tracks import Track
 from feedline.insight.plan.outline import Outline, Row
+from feedline.stages.branching.branches import Branch
+from feedline.stages.branching.junction import Junction
 
 _WINDOW = ("trip", "window")
 _PLUMBING = (*_WINDOW, "split", "all paths")
@@ -58,14 +60,16 @@ class Watch:
         if (row := self._outline.row_of(stage)) is None:
             return
         count = self._counts[row].setdefault((type(stage), ctx.lane), [0])
-        timed = _TimedItems(self, AtPool(row) if stage.name in _WINDOW else row, stream.items, stream.skip, count)
+        # A junction has no stream. It does its work, such as classifying, within those of its branches.
+        worker = row.inputs[0] if isinstance(stage, Branch) else row
+        self.lanes[worker].add(ctx.lane)
+        timed = _TimedItems(self, AtPool(row) if stage.name in _WINDOW else worker, stream.items, stream.skip, count)
         stream.items, stream.skip = timed, timed.skip  # type: ignore[method-assign]
-        self.lanes[row].add(ctx.lane)
         if _gives_items(stage) and self._outermost.get(row) is not type(row.last):
             self._outermost[row] = type(stage)
         if stage.reads_in_background and stage.transparent:
             self._feeders[row] = stage.inputs[0]
-        if row.buffer is not None:
+        if worker.buffer is not None:
             self._holding[row][id(ctx)] = ctx.holding
             ctx.on_close(lambda: self._holding[row].pop(id(ctx), None))
         if getattr(stage, "policy", None) is not None:
@@ -76,13 +80,16 @@ class Watch:
         return self._count(row, self._outermost[row]) if row in self._outermost else None
 
     def _count(self, row: Row | None, kind: type) -> int:
-        counts = list(self._counts[row].items()) if row in self._counts else []
+        counts = list(self._counts[row].items()) if row is not None and row in self._counts else []
         return sum(count for (counted, _), (count,) in counts if counted is kind)
 
     def held(self, row: Row) -> int | None:
         """The items that a row holds, over all lanes, if that can be seen."""
         if (feeder := self._feeders.get(row)) is not None:
             return self._count(self._outline.row_of(feeder), type(feeder)) - (self.given(row) or 0)
+        if isinstance(row.last, Junction):
+            waiting = [self.held(branch) or 0 for branch in row.takers]
+            return max(waiting) if row.last.broadcasts else sum(waiting)
         if row.last.name == "in_memory_cache":
             return self.given(row)
         parts = {id(part): part for holding in list(self._holding[row].values()) for part in holding}

@@ -86,7 +86,7 @@ def describe(outline: Outline, *, may_read: bool = True) -> list[Facts]:
         Facts(
             row,
             length(row),
-            _buffer(row.buffer, 1 if row.added else len(own)),
+            "" if _needs_no_agreement(row.last) else _buffer(row.buffer, 1 if row.added else len(own)),
             place(row),
             split.role(row) if layout.lanes > 1 else "",
             _resumes(row),
@@ -100,6 +100,11 @@ def keeping_all(stage: Stage) -> Stage:
     if isinstance(stage, Level | FullSync):
         return stage.source
     return replace(stage, keep=True) if isinstance(stage, Turns) else stage
+
+
+def _needs_no_agreement(stage: Stage) -> bool:
+    """Whether this ends an epoch without asking other ranks, so that its buffer is not used."""
+    return isinstance(stage, Level) and (stage.turns.world_size == 1 or stage.extremes() is not None)
 
 
 def _length(length: Length) -> str:

@@ -3,63 +3,65 @@
 from __future__ import annotations
 
 from html import escape
+from itertools import accumulate, count
 
 from feedline.insight.plan.facts import Facts, describe
 from feedline.insight.plan.outline import Outline, Row
 from feedline.insight.text import printable
 from feedline.run.compile import Compiled
 
-_CHARACTER, _LINE, _GAP, _RISE, _MOST_CHARACTERS = 7.3, 16, 24, 26, 56
+_CHARACTER, _LINE, _GAP, _RISE, _MOST_CHARACTERS = 7.3, 16, 24, 30, 56
 _HEIGHT = 2 * _LINE + 14
 
 
 def draw(compiled: Compiled) -> str:
-    """Sources are at the top. Each box is as low as it can be, which keeps the arrows short."""
+    """Sources are at the top. Every input has a column to itself, so no arrow passes behind a box."""
     outline = Outline(compiled)
     facts = {each.row: each for each in describe(outline, may_read=False)}
-    width = _CHARACTER * max(len(line) for each in facts.values() for line in _lines(each)) + 20
+    columns, routes = _columns(outline.rows[-1])
+    widths = [0.0] * (1 + max(routes.values(), default=0))
     levels: dict[Row, int] = {}
-    for row in reversed(outline.rows):
-        levels[row] = 1 + max((levels[taker] for taker in row.takers), default=-1)
-    columns = _columns(outline.rows, levels)
-    top = max(levels.values())
-    at = {row: (1 + columns[row] * (width + _GAP), 1 + (top - levels[row]) * (_HEIGHT + _RISE)) for row in levels}
-
-    shapes = []
     for row in outline.rows:
-        for slot, source in enumerate(row.inputs, 1):
-            x0, y0 = at[source][0] + width / 2, at[source][1] + _HEIGHT
-            x1, y1 = at[row][0] + width * slot / (len(row.inputs) + 1), at[row][1]
-            # An arrow that passes other levels bends into the gap beside them.
-            x = at[source][0] + width + _GAP / 2
-            detour = f"L{x:.0f} {y0 + _RISE / 2}V{y1 - _RISE}" if levels[source] - levels[row] > 1 else ""
-            shapes.append(
-                f'<path d="M{x0:.0f} {y0}{detour}L{x1:.0f} {y1 - 7}v7m-4 -6l4 6l4 -6" fill="none" stroke="#8a94a3" '
-                'stroke-width="1.4"/>'
-            )
-    shapes += [_box(facts[row], *at[row], width) for row in outline.rows]
-    right, bottom = max(x for x, _ in at.values()) + width + _GAP, max(y for _, y in at.values()) + _HEIGHT + 1
+        levels[row] = 1 + max((levels[source] for source in row.inputs), default=-1)
+        widths[columns[row]] = max(widths[columns[row]], _CHARACTER * max(map(len, _lines(facts[row]))) + 20)
+    lefts = list(accumulate((width + _GAP for width in widths), initial=1.0))
+
+    def top(row: Row) -> int:
+        return 1 + levels[row] * (_HEIGHT + _RISE)
+
+    def middle(column: int) -> str:
+        return f"{lefts[column] + widths[column] / 2:.0f}"
+
+    arrows = [
+        f"M{middle(columns[source])} {top(source) + _HEIGHT}v8H{middle(routes[row, slot])}V{top(row) - 13}"
+        f"H{middle(columns[row])}v13m-4 -6l4 6l4 -6"
+        for row in outline.rows
+        for slot, source in enumerate(row.inputs)
+    ]
+    boxes = [_box(facts[row], lefts[columns[row]], top(row), widths[columns[row]]) for row in outline.rows]
+    right, bottom = f"{lefts[-1]:.0f}", top(outline.rows[-1]) + _HEIGHT + 1
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right:.0f}" height="{bottom}" role="img" '
-        f'viewBox="0 0 {right:.0f} {bottom}" font-family="monospace" font-size="12">{"".join(shapes)}</svg>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right}" viewBox="0 0 {right} {bottom}" '
+        f'style="max-width:100%;height:auto" font-family="monospace" font-size="12">'
+        f'<path d="{"".join(arrows)}" fill="none" stroke="#8a94a3" stroke-width="1.4"/>{"".join(boxes)}</svg>'
     )
 
 
-def _columns(rows: list[Row], levels: dict[Row, int]) -> dict[Row, float]:
-    """Set each box near those that read it, without overlaps."""
-    columns: dict[Row, float] = {}
+def _columns(last: Row) -> tuple[dict[Row, int], dict[tuple[Row, int], int]]:
+    """The column of each row, and that of the arrow to each of its inputs. The first input goes straight up."""
+    columns: dict[Row, int] = {}
+    routes: dict[tuple[Row, int], int] = {}
+    fresh = count(1)
 
-    def wanted(row: Row) -> float:
-        places = [columns[taker] + taker.inputs.index(row) - (len(taker.inputs) - 1) / 2 for taker in row.takers]
-        return sum(places) / len(places) if places else 0.0
+    def visit(row: Row, column: int) -> None:
+        columns[row] = column
+        for slot, source in enumerate(row.inputs):
+            routes[row, slot] = next(fresh) if slot else column
+            if source not in columns:
+                visit(source, routes[row, slot])
 
-    for level in sorted(set(levels.values())):
-        free = float("-inf")
-        for row in sorted((row for row in rows if levels[row] == level), key=wanted):
-            columns[row] = max(free, wanted(row))
-            free = columns[row] + 1
-    left = min(columns.values())
-    return {row: column - left for row, column in columns.items()}
+    visit(last, 0)
+    return columns, routes
 
 
 def _lines(facts: Facts) -> list[str]:

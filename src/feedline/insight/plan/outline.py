@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 
 from feedline.core.buffers import BufferSpec
-from feedline.core.stage import Stage, walk
+from feedline.core.stage import Stage, function_name, walk
 from feedline.run.compile import Compiled
+from feedline.stages.branching.junction import Junction
 from feedline.stages.flatten import Flatten
 from feedline.stages.parallel.pools import Placement
 from feedline.stages.parallel.trip import Trip
@@ -32,7 +33,14 @@ class Row:
 
     @property
     def label(self) -> str:
-        return "prefetch()" if self.added and self.last.reads_in_background else self.stages[0].label
+        """The stage's label, with the names of the user's functions where it leaves them out."""
+        stage = self.stages[0]
+        if self.added and stage.reads_in_background:
+            return "prefetch()"
+        given = (getattr(stage, each.name) for each in fields(stage) if each.name.endswith(("_fn", "_key")))
+        names = [function_name(fn) for fn in given if callable(fn) and not _is_default(fn)]
+        head, bracket, rest = stage.label.partition("(")
+        return head + bracket + "".join(f"{name}, " for name in names if bracket and name not in rest) + rest
 
     @property
     def made_at(self) -> str:
@@ -45,7 +53,9 @@ class Row:
 
     @property
     def only_waits(self) -> bool:
-        """Whether the row's time is nearly all spent waiting for another thread."""
+        """Whether the row's time may be spent waiting for another thread, so that only its CPU time counts."""
+        if isinstance(self.last, Junction):
+            return len({branch.thread for branch in self.takers}) > 1
         return self.last.reads_in_background
 
     @property
@@ -102,6 +112,10 @@ class Outline:
             if row.takers:
                 taker = row.takers[0]
                 row.thread = taker if taker.last.reads_in_background else taker.thread
+
+
+def _is_default(fn: object) -> bool:
+    return fn is len or str(getattr(fn, "__module__", "")).startswith("feedline.")
 
 
 def _completes(stage: Stage, row: Row) -> bool:

@@ -24,6 +24,8 @@ class Cost:
     seconds: float
     cpu: float
     hand_over: bool = False
+    importing: float = 0.0
+    """Beside `seconds`."""
 
 
 @dataclass(eq=False)
@@ -64,7 +66,8 @@ class Loads:
 
     def _cost(self, row: Row, tally: Tally) -> Cost:
         timing = tally.turns * self._recording.turn_cost
-        return Cost(row, max(0.0, tally.seconds - timing), max(0.0, tally.cpu - timing))
+        seconds, cpu = tally.seconds - tally.importing - timing, tally.cpu - tally.importing_cpu - timing
+        return Cost(row, max(0.0, seconds), max(0.0, cpu), importing=tally.importing)
 
     def _add_threads(self) -> defaultdict[Row, float]:
         watch = self._recording.watch
@@ -80,7 +83,7 @@ class Loads:
             station = threads.setdefault(row.thread, Station(width))
             cost = self._cost(row, tallies[row])
             if row.only_waits:
-                cost.seconds = cost.cpu
+                cost.seconds, cost.importing = cost.cpu, 0.0
             station.costs.append(cost)
             if AtPool(row) in tallies:
                 window = self._cost(row, tallies[AtPool(row)])
@@ -99,6 +102,7 @@ class Loads:
         width, at_work = _overlap((timing.start, timing.end) for _, timing in pool.timings)
         station = Station(width, pool, [self._cost(row, tally) for row, tally in tallies.items()], awaited)
         if tallies:
+            station.awaited -= sum(cost.importing for cost in station.costs) / width
             # Waiting while no worker is inside a function is waiting for items in transit.
             first = next(row for row in rows if row in tallies)
             station.costs.append(Cost(first, max(0.0, awaited - at_work), 0.0, hand_over=True))

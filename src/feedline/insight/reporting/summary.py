@@ -48,7 +48,7 @@ def _stage(recording: Recording, loads: Loads, row: Row, fed: int, worst: Cost) 
         row.label,
         row.made_at,
         place(row, recording.resources.pools[row.pool].size if row.pool else None),
-        sum(cost.seconds for _, cost in own),
+        sum(cost.seconds + cost.importing for _, cost in own),
         sum(cost.cpu for _, cost in own),
         sum(cost.seconds for _, cost in costs if cost.hand_over),
         min(1.0, max(station.busy(cost) for station, cost in own) / recording.seconds),
@@ -86,6 +86,9 @@ def _notes(recording: Recording, loads: Loads, station: Station, worst: Cost) ->
         yield "No item came out, so these figures cover only the start of the pass."
     elif recording.first_item > 0.5 * recording.seconds and recording.items > 1 and recording.seconds > 0.1:
         yield "Most of the time went by before the first item. Profile for longer to see the steady state."
+    once = max((cost for each in loads.stations for cost in each.costs), key=lambda cost: cost.importing)
+    if once.importing > 0.2 * recording.seconds:
+        yield f"{once.row.label} spent {duration(once.importing)} on calls that imported modules. It is not blamed for it."
     if loads.timing_seconds > 0.2 * recording.seconds:
         yield (
             f"These stages are so cheap that timing them took {duration(loads.timing_seconds)}. That is left out of "
