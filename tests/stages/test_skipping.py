@@ -93,3 +93,29 @@ def test_only_the_map_that_asked_for_it_has_its_errors_skipped(workers):
     for pipe in before, after:
         with fl.Loader(pipe, workers) as loader, pytest.raises(ValueError, match="bad 2"):
             list(loader)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_pipe_that_is_used_twice_resumes_and_counts_the_skips_of_both_readings(prefetch):
+    base = streamed(range(100)).map(failing(*range(0, 100, 7)), on_error="skip")
+    pipe = base.concat(base).shuffle(20)
+    unbroken = list(pipe)
+    for after in range(0, 170, 5):
+        head, state = cut(pipe, after, prefetch=prefetch)
+        loader = fl.Loader(pipe)
+        loader.load_state_dict(state)
+        assert (head + list(loader), loader.stats()["skips"]) == (unbroken, 30)
+
+
+def test_a_passing_fault_in_one_reading_costs_the_other_reading_no_record():
+    faults = [ValueError("once")]
+
+    def flaky(x):
+        if x == 1 and faults:
+            raise faults.pop()
+        return x
+
+    base = streamed(range(4)).map(flaky, on_error="skip")
+    pipe = base.concat(base)
+    head, state = cut(pipe.apply(iter), 2)
+    assert head + rest(pipe.apply(iter), state) == [0, 2, 3, 0, 1, 2, 3]

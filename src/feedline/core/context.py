@@ -82,6 +82,8 @@ class Context:
         """The number of lanes in the run, before the split too."""
         self.passes = (run.epoch,) if passes is None else passes
         """The epoch, then the count of each enclosing `cycle`."""
+        self.readings: tuple[str, ...] = ()
+        """The nodes through which this is a further reading of a stage that the plan uses more than once."""
         self.holding: list[Sized] = []
         """What the stage's backlogs hold."""
         self._restores: list[Callable[[], object]] | None = None
@@ -108,7 +110,7 @@ class Context:
             self.share if share is None else share,
             self.passes if passes is None else passes,
         )
-        child.lanes = max(self.lanes, child.lanes)
+        child.lanes, child.readings = max(self.lanes, child.lanes), self.readings
         # Restores wait until the whole plan is open, so that a shared input knows all its readers before it is read.
         child._restores = restores = [] if self._restores is None else self._restores
         try:
@@ -232,4 +234,5 @@ class Context:
 
     @property
     def _journal_name(self) -> str:
-        return self.stage.node if self.share == WHOLE else f"{self.stage.node} in lane {self.share.lane}"
+        name = " in ".join((self.stage.node, *self.readings))
+        return name if self.share == WHOLE else f"{name} in lane {self.share.lane}"

@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 
 from feedline.core.buffers import BufferSpec
 from feedline.core.indices import Indices
-from feedline.core.stage import WHOLE, Stage
+from feedline.core.stage import WHOLE, Stage, walk
+from feedline.io.reading.stage import Read
 from feedline.run.lanes import Layout
+from feedline.stages.branching.junction import Junction
 from feedline.stages.parallel.placement import place
 from feedline.stages.parallel.pools import Placement
+from feedline.stages.reuse import Reuse
+from feedline.stages.skipping import SkipErrors
 
 
 @dataclass(frozen=True)
@@ -40,18 +44,25 @@ def name_nodes(plan: Stage) -> Stage:
     named: dict[Stage, Stage] = {}
     counts: Counter[str] = Counter()
 
+    def number(stage: Stage, scope: str) -> Stage:
+        kind = scope + stage.name
+        counts[kind] += 1
+        return replace(stage, node=f"{kind}#{counts[kind] - 1}")
+
     def visit(stage: Stage, scope: str) -> Stage:
         if stage not in named:
             scopes = [f"{scope}{name}/" for name in stage.input_names] or [scope] * len(stage.inputs)
             rebuilt = stage.over(*map(visit, stage.inputs, scopes))
-            if stage.draws or not stage.transparent:
-                kind = scope + stage.name
-                rebuilt = replace(rebuilt, node=f"{kind}#{counts[kind]}")
-                counts[kind] += 1
-            named[stage] = rebuilt
+            named[stage] = number(rebuilt, scope) if stage.draws or not stage.transparent else rebuilt
+        elif not isinstance(stage, Junction) and any(map(_skips_errors, walk(stage))):
+            return number(Reuse(named[stage], made_at=stage.made_at), scope)
         return named[stage]
 
     return visit(plan, "")
+
+
+def _skips_errors(stage: Stage) -> bool:
+    return isinstance(stage, SkipErrors | Read) and stage.policy is not None
 
 
 def lower(plan: Stage) -> Stage:
