@@ -58,3 +58,10 @@ def test_dropping_a_run_ends_its_threads():
         thread.join(30)
     assert started
     assert not any(thread.is_alive() for thread in started)
+
+
+def test_closing_stops_a_thread_that_searches_an_endless_pipe_in_vain():
+    before = set(threading.enumerate())
+    with iter(fl.items(range(5)).cycle().enumerate().filter(lambda pair: pair[0] == 0).prefetch(2)) as run:
+        assert next(run) == (0, 0)
+    assert set(threading.enumerate()) <= before

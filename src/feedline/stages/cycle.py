@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.errors import FeedlineError
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.stages.flatten import BALANCED
@@ -54,6 +55,11 @@ class _Passes:
         self._stage, self._ctx = stage, ctx
         self._done = 0 if mark is None else int(mark["pass"])
         self.stream = self._open(None if mark is None else mark["input"])
+        self._interrupted = False
+        ctx.on_interrupt(self._interrupt)
+
+    def _interrupt(self) -> None:
+        self._interrupted = True
 
     def _open(self, position: Any) -> Stream:
         return self._ctx.open(self._stage.source, position, passes=(*self._ctx.passes, self._done))
@@ -61,6 +67,8 @@ class _Passes:
     def _next_pass(self) -> bool:
         if self.stream.count() == 0 or self._done + 1 == self._stage.count:
             return False
+        if self._interrupted:  # Under a filter that keeps nothing more, a prefetching thread would go round for ever.
+            raise FeedlineError("The run was closed while it was being read.")
         self.stream.close()
         self._done += 1
         self.stream = self._open(None)
