@@ -155,3 +155,28 @@ def test_seed_globals_makes_a_random_generator_function_repeat_and_leaves_the_tr
 def test_an_unusable_source_is_refused_when_the_plan_is_built(data, options, advice):
     with pytest.raises(TypeError, match=advice):
         fl.items(data, **options)
+
+
+def test_a_series_gives_its_values_in_order_whatever_its_labels():
+    import pandas as pd
+
+    assert list(fl.items(pd.Series(["a", "b", "c"], index=[2, 0, 1]))) == ["a", "b", "c"]
+
+
+def test_a_closed_run_lets_go_of_the_sources_iterator():
+    released = []
+
+    class Connection:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return 0
+
+        def __del__(self):
+            released.append(True)
+
+    pipe = fl.items(lambda: Connection())
+    with iter(pipe) as run:
+        next(run)
+    assert released == [True]

@@ -48,7 +48,7 @@ def items(data: Any, *, indexed: bool | None = None, resume: Resume = None, seed
     checks.one_of("resume", resume, (None, "state", "reread"))
     if isinstance(data, PipeBase) or hasattr(type(data), "__feedline_pipe__"):
         return pipe_of(stage_of("data", data))
-    sources.check_source(data)
+    data = sources.checked_source(data)
     kind = type(data).__name__
     if indexed and not sources.has_index(data):
         raise TypeError(f"indexed=True needs __len__ and __getitem__, which {kind} does not have.")

@@ -6,7 +6,8 @@ import copy
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
 from types import GeneratorType
@@ -55,13 +56,15 @@ def state_loses_records(data: Any) -> bool:
     return False
 
 
-def check_source(data: object) -> None:
+def checked_source(data: Any) -> Any:
     if isinstance(data, set | frozenset):
         raise TypeError("items() cannot take a set, whose order changes between processes.\nPass sorted(data).")
     if _is_instance(data, "pandas", "DataFrame"):
         raise TypeError('items() would read a DataFrame\'s columns.\nPass frame.to_dict("records") for its rows.')
     if not (hasattr(data, "__iter__") or hasattr(type(data), "__getitem__") or callable(data)):
         raise TypeError(f"items() takes a sequence, an iterable or a generator function, not {data!r}.")
+    # A Series is indexed by its labels, which after a filter or a sort are not its positions.
+    return data.tolist() if _is_instance(data, "pandas", "Series") else data
 
 
 @dataclass(frozen=True)
@@ -117,8 +120,8 @@ class _Use:
 
     def __init__(self, first_state: Any = _END) -> None:
         self.first_state = first_state
-        self.iterator: Any = None
-        """The last pass's, to recognise an object that hands out the same one again."""
+        self.iterator: Callable[[], Any] = lambda: None
+        """Gives the last pass's, to recognise an object that hands out the same one again."""
         self.gave_items = self.exhausted = self.rewinds = False
         self.busy = threading.Lock()
 
@@ -203,11 +206,14 @@ class _Reading:
         """An object that is its own iterator may rewind in `__iter__`. That shows only once it has been exhausted."""
         use = self._stage.use
         rewinds = use.exhausted or use.rewinds or _is_instance(iterator, "torch.utils.data", "IterableDataset")
-        if iterator is use.iterator and (use.busy.locked() or not rewinds):
+        if iterator is use.iterator() and (use.busy.locked() or not rewinds):
             raise self._read_already()
         if use.busy.acquire(blocking=False):
             self._ctx.on_close(use.busy.release)
-        use.iterator = iterator
+        try:
+            use.iterator = weakref.ref(iterator)  # It may own files or processes, which have to go with the run.
+        except TypeError:
+            use.iterator = lambda: iterator
 
     def _read_already(self) -> FeedlineError:
         return FeedlineError(
