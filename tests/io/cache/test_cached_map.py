@@ -158,3 +158,11 @@ def test_it_runs_on_workers_and_keeps_every_promise(tmp_path):
 def test_an_entry_of_the_first_format_is_still_read(samples, tmp_path):
     shutil.copytree(samples / "cached-map-1", tmp_path / "cache")
     assert repr(list(fl.items([("key", 1)]).cached_map(str, tmp_path / "cache", version="v"))) == repr([SAMPLE])
+
+
+def test_a_folder_that_cannot_be_written_to_is_never_skipped_as_a_bad_item(tmp_path):
+    (taken := tmp_path / "taken").write_text("a file")
+    block = fl.items([1]).on_disk_cache(lambda n: f"{taken}/{n}").end_caching(same_filepath_fn=True, on_error="skip")
+    for pipe in fl.items([1]).cached_map(abs, taken, on_error="skip"), block:
+        with pytest.raises(NotADirectoryError):
+            list(pipe)

@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from feedline.core.stage import function_name
 from feedline.io.cache import values
+from feedline.io.cache.claim import Claim
 from feedline.io.cache.store import Store
+
+T = TypeVar("T")
 
 _MISSING = object()
 
@@ -27,15 +30,14 @@ class CachedFunction:
 
     def __call__(self, item: Any) -> Any:
         key = self._key(item)
-        if (value := self._load(key)) is not _MISSING:
+        if (value := _unskippable(self._load, key)) is not _MISSING:
             return value
-        if (claim := self.store.claim(key)) is None:
+        if (claim := _unskippable(self.store.claim, key)) is None:
             return self.fn(item)
         with claim:
-            if (value := self._load(key)) is _MISSING:
+            if (value := _unskippable(self._load, key)) is _MISSING:
                 value = self.fn(item)
-                # An entry that a power cut leaves short fails its checksum, so it need not be synced.
-                self.store.put(key, claim, self._encode(value), sync=False)
+                _unskippable(self._save, key, claim, value)
         return value
 
     def _key(self, item: Any) -> str:
@@ -48,14 +50,16 @@ class CachedFunction:
                 "Pass a key_fn that returns strings, numbers, bytes, arrays or plain containers of them."
             ) from None
 
-    def _encode(self, value: Any) -> list[values.Blob]:
+    def _save(self, key: str, claim: Claim, value: Any) -> None:
         try:
-            return values.encode(value, self.allow_pickle)
+            blobs = values.encode(value, self.allow_pickle)
         except values.Unsupported as error:
-            raise _mistake(
+            raise TypeError(
                 f"cached_map cannot store a {error} without pickle.\nReturn arrays, bytes or plain containers, "
                 "or pass allow_pickle=True if you trust everyone who can write to the cache's folder."
             ) from None
+        # An entry that a power cut leaves short fails its checksum, so it need not be synced.
+        self.store.put(key, claim, blobs, sync=False)
 
     def _load(self, key: str) -> Any:
         if (file := self.store.open(key)) is None:
@@ -68,6 +72,15 @@ class CachedFunction:
         with suppress(values.Unreadable):
             return values.decode(entry, self.allow_pickle)
         return _MISSING
+
+
+def _unskippable(call: Callable[..., T], *arguments: Any) -> T:
+    """A fault of the cache says nothing of the item. Skipping it would let the cache's state change the stream."""
+    try:
+        return call(*arguments)
+    except Exception as error:
+        error.skippable = False  # type: ignore[attr-defined]
+        raise
 
 
 def _mistake(message: str) -> TypeError:

@@ -5,6 +5,7 @@ beside the key lists its files. While they are being put in place the manifest i
 looks at the key first and then for a manifest never takes some of the files, or two versions of them, for the whole.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -82,8 +83,14 @@ def making(
     key: str, timeout: float, sleep: Callable[[float], object] = time.sleep, *, lock: str = "lock"
 ) -> Iterator["Draft"]:
     """Wait until nobody else is making this item, and give a draft of it. What is not committed is removed."""
-    with naming_full_disk(key):
-        claim = Claim.wait(beside(key, lock), timeout, sleep)
+    try:
+        with naming_full_disk(key):
+            claim = Claim.wait(beside(key, lock), timeout, sleep)
+    except OSError as error:
+        # A folder that cannot be written to says nothing of the item. Skipping would leave only the cached ones.
+        if error.errno != errno.ENAMETOOLONG:
+            error.skippable = False  # type: ignore[attr-defined]
+        raise
     if claim is None:
         raise Stuck(
             f"Another process or thread is making {key}, and has written nothing for {timeout:g} s.\n"

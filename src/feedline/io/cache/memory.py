@@ -173,5 +173,7 @@ def _mark(given: int, last: int, journals: Journals) -> dict[str, Any]:
 
 
 def _saved(journals: Journals) -> list[list[Any]]:
-    kept = ([lane, {name: entries for name, entries in journals[lane].items() if entries}] for lane in sorted(journals))
+    # The copies are for a prefetching thread, which may open a stage, and so add a journal, while the state is read.
+    lanes = [(lane, journals[lane].copy()) for lane in sorted(journals)]
+    kept = ([lane, {name: entries for name, entries in named.items() if entries}] for lane, named in lanes)
     return copy.deepcopy([pair for pair in kept if pair[1]])
