@@ -9,19 +9,28 @@ import time
 from collections import defaultdict
 from itertools import product
 
-from bench.workloads.tuning import FUNCTIONS, count_for, endless
+from bench.workloads.tuning import FUNCTIONS, endless
 
 WORKERS = (1, 2, 4, 16, 64)
 SCHEDULED = (2, 8, 32, 128)
 COLOURS = ("#9ecae1", "#4292c6", "#08519c", "#e6550d")
 
 
+def rate_over(seconds, run):
+    began = time.perf_counter()
+    for count, _ in enumerate(run, 1):
+        if (elapsed := time.perf_counter() - began) > seconds:
+            return count / elapsed
+    raise AssertionError("The input is endless.")
+
+
 def measure(seconds, rounds):
     rates = defaultdict(list)
     for _, name, scheduled, workers in product(range(rounds), FUNCTIONS, SCHEDULED, WORKERS):
         pipe = endless().threadpool_map(FUNCTIONS[name], scheduled_tasks=scheduled, max_workers=workers)
-        began = time.perf_counter()
-        rates[name, scheduled, workers].append(count_for(seconds, pipe) / (time.perf_counter() - began))
+        with iter(pipe) as run:
+            rate_over(seconds / 2, run)  # threads start, and the kernel spreads them over the cores
+            rates[name, scheduled, workers].append(rate_over(seconds, run))
     return {setting: statistics.median(samples) for setting, samples in rates.items()}
 
 
@@ -51,8 +60,8 @@ def draw(rates, path):
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__.splitlines()[0])
     parser.add_argument("plot", nargs="?", help="the picture to write")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each setting in each round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.7, help="for each setting in each round")
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     print_table(rates := measure(options.seconds, options.rounds))
     if options.plot:

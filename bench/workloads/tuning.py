@@ -13,7 +13,7 @@ BLOCK = bytes(1 << 20)
 
 
 def waiting(x):
-    time.sleep(0.005)
+    time.sleep(0.01)
     return x
 
 
@@ -27,7 +27,7 @@ def pure_python(x):
     return x
 
 
-FUNCTIONS = {"waits 5 ms": waiting, "hashes 1 MB, without the GIL": releasing, "pure Python": pure_python}
+FUNCTIONS = {"waits 10 ms": waiting, "hashes 1 MB, without the GIL": releasing, "pure Python": pure_python}
 
 
 def count_for(seconds, items):
@@ -46,27 +46,27 @@ def endless():
 
 def race_auto(bench, name, auto, fixed):
     """A short trial of each size finds the best, which then races "auto". Taking the best of a race would be biased."""
-    seconds = 0.1 if bench.quick else 1.0
+    seconds = 0.1 if bench.quick else 0.5
 
     def rate(items):
         began = time.perf_counter()
-        return count_for(seconds / 4, items) / (time.perf_counter() - began)
+        return count_for(seconds / 2, items) / (time.perf_counter() - began)
 
     best = max(fixed, key=lambda size: rate(fixed[size]))
     sides = {f"{name}, auto": auto, f"{name}, fixed at {best}": fixed[best]}
     timed = {side: functools.partial(count_for, seconds, items) for side, items in sides.items()}
-    bench.race(timed, rounds=3, warm_up=False, equal_work=False).rate(*sides, at_least=0.9)
+    bench.race(timed, rounds=5, warm_up=False, equal_work=False).rate(*sides, at_least=0.9)
 
 
-@workload('threadpool_map(max_workers="auto") over the best fixed size, after a quarter of a second to settle')
+@workload('threadpool_map(max_workers="auto") over the best fixed size, after half a second to settle')
 def threads(bench: Bench) -> None:
     for name, fn in FUNCTIONS.items():
         with ExitStack() as stack:
             sizes = sorted({1, 2, usable_cpus(), 2 * usable_cpus(), 32, 64, 128})
             loaders = {size: fl.Loader(endless().threadpool_map(fn, max_workers=size)) for size in ("auto", *sizes)}
             for loader in loaders.values():
-                stack.enter_context(loader)
-            count_for(0.25, auto := loaders.pop("auto"))
+                count_for(0.05, stack.enter_context(loader))
+            count_for(0.45, auto := loaders.pop("auto"))
             race_auto(bench, name, auto, loaders)
 
 

@@ -88,6 +88,15 @@ def test_workers_that_cannot_start_give_an_error_and_no_loop(closing, monkeypatc
     assert pool.restarts == 3
 
 
+def test_replacements_that_cannot_start_get_more_tries_and_then_an_error(closing, monkeypatch):
+    pool = closing(ProcessPool(1))
+    worker = run(pool, os.getpid)
+    monkeypatch.setattr(sys, "executable", "false")
+    os.kill(worker, signal.SIGKILL)
+    with pytest.raises(WorkerError, match="10 in a row died while starting"):
+        run(pool, int)
+
+
 def test_a_missing_interpreter_is_an_error(closing, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     with pytest.raises(WorkerError, match="FileNotFoundError"):

@@ -145,6 +145,7 @@ class Director(Dispatcher):
 
     def _answer(self, actor: _Actor, order: int, reply: Reply) -> None:
         task = actor.tasks.pop(order)
+        self._served = True
         self._suspects.discard(order)
         actor.classes.update(task.classes)
         if reply.draws is not None:

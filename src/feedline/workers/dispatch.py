@@ -19,6 +19,8 @@ from feedline.workers.tickets import Promise
 DEPTH = 2
 
 _STOP_SECONDS = 3.0
+# Once workers have served, one that dies while starting is more likely a victim than broken.
+_MAX_FAILED_RESTARTS = 10
 _WARNINGS = {
     "draws": (
         "{label} draws from the global generator of {detail} in a worker, so its results depend on timing, and neither "
@@ -99,7 +101,7 @@ class Dispatcher(abc.ABC):
         self.size = size
         self.shipments = shipments
         self._on_restart = on_restart
-        self._stopping = False
+        self._stopping = self._served = False
         self._arrivals: deque[Task] = deque()
         self._queue: list[tuple[int, Task]] = []
         self._false_starts: Counter[int] = Counter()
@@ -183,13 +185,13 @@ class Dispatcher(abc.ABC):
             task.warnings.append(_WARNINGS[topic].format(label=task.job.label, detail=detail))
 
     def _count_false_start(self, worker_id: int, shipment: Shipment | None, cause: str) -> None:
-        """A worker died while it loaded `shipment`, or before. After three in a row, that job or the pool fails."""
+        """A worker died while it loaded `shipment`, or before. After too many in a row, that job or the pool fails."""
         self._false_starts[worker_id] += 1
-        if self._false_starts[worker_id] < MAX_DEATHS:
+        if (count := self._false_starts[worker_id]) < (_MAX_FAILED_RESTARTS if self._served else MAX_DEATHS):
             return
         self._false_starts.clear()
         doing = "starting" if shipment is None else f"setting up {shipment.job.label}"
         self._broken[None if shipment is None or shipment.is_initializer else shipment.number] = (
-            f"Workers could not start: {MAX_DEATHS} in a row died while {doing} (last: {cause}).\n"
+            f"Workers could not start: {count} in a row died while {doing} (last: {cause}).\n"
             "Look for their own message on standard error. SIGKILL usually means that memory ran out."
         )

@@ -34,7 +34,6 @@ class Supervisor(Dispatcher):
         self._seats: dict[int, Seat] = {}
         self._ending: list[tuple[Process, float]] = []
         self._waiters: deque[threading.Event] = deque()
-        self._served = False
         self._looked = 0.0
         self._bell, self._ear = socket.socketpair()
         self._bell.setblocking(False)

@@ -91,44 +91,54 @@ class ThreadTuner(Tuner):
     def __init__(self, pool: Pool, most: int, cpus: int) -> None:
         super().__init__(pool, most)
         self._cpus = cpus
-        self._trial: tuple[int, float] | None = None
-        """The size before the change that is on trial, and the wait for an item then."""
+        self._trial: tuple[int, Period] | None = None
+        """The size before the change that is on trial, and the last period at that size."""
         self._rest, self._pause = 0, _SHORTEST_REST
-        self._upwards = True
+        self._needed_for = 0
+        """The periods for which this size counts as needed, since a trial with too few threads is costly."""
 
     def _adjust(self, period: Period) -> None:
         if self._trial is not None and not self._judge(period, *self._trial):
             return
+        self._needed_for -= 1
         if self._rest > 0:
             self._rest -= 1
         elif period.starved:
             self._try(period)
         self._shrink_if_idle(period)
 
-    def _judge(self, period: Period, old_size: int, old_wait: float) -> bool:
+    def _judge(self, period: Period, old_size: int, old: Period) -> bool:
         self._trial = None
         growth = self._pool.size / old_size
-        # Twice the threads must cut the wait by a tenth. Half as many may lengthen it by a twentieth.
-        if period.wait_per_item * growth ** (0.15 if growth > 1 else 0.07) <= old_wait:
+        more_are_better = _pays(old, period, growth) if growth > 1 else _pays(period, old, 1 / growth)
+        if more_are_better:
+            self._needed_for = _LONGEST_REST
+        if more_are_better == (growth > 1):
             self._pause = _SHORTEST_REST
             return True
         self._resize(old_size)
         self._rest, self._pause = self._pause, min(2 * self._pause, _LONGEST_REST)
-        self._upwards = growth < 1
         return False
 
     def _try(self, period: Period) -> None:
         size = self._pool.size
         cpus_to_spare = period.cpus < 0.85 * self._cpus
-        may_grow = size < self._most and (size < self._cpus or cpus_to_spare)
         # Threads that mostly wait cost nothing, and neither do those that have a CPU each.
-        may_shrink = size > 1 and period.cpus > 0.7 and (size > self._cpus or cpus_to_spare)
-        if may_grow and (self._upwards or not may_shrink):
+        if size > 1 and self._needed_for <= 0 and period.cpus > 0.7 and (size > self._cpus or cpus_to_spare):
+            self._resize(size // 2)
+        elif size < self._cpus or cpus_to_spare:
             # With little CPU in use, neither the GIL nor the cores can be in the way of a long stride.
             stride = max(2.0, min(8.0, 1 / max(period.cpus, 0.01))) if self._pause == _SHORTEST_REST else 2.0
             within_cpus = max(self._cpus, size + 1, round(size * self._cpus / max(period.cpus, 0.01)))
             self._resize(min(round(size * stride), within_cpus))
-        elif may_shrink:
-            self._resize(size // 2)
         if self._pool.size != size:
-            self._trial = size, period.wait_per_item
+            self._trial = size, period
+
+
+def _pays(fewer: Period, more: Period, factor: float) -> bool:
+    """Whether `factor` times the threads were worth it. Twice as many have to cut the wait by a tenth.
+
+    A machine's speed drifts by more than that. A real gain also shows as more CPU in use, so a small one needs both.
+    """
+    gain = fewer.wait_per_item / max(more.wait_per_item, 1e-12)
+    return bool(gain >= factor**0.7 or (gain >= factor**0.15 and more.cpus >= 1.05 * fewer.cpus))
