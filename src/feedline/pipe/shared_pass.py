@@ -122,8 +122,8 @@ class _SharedPass:
             if earlier is None or earlier.read.intersection(branches):
                 if earlier is not None and (unfinished := earlier.unfinished()):
                     warnings.warn(
-                        f"Some child DataPipes are not exhausted: iterating a branch of {junction.label} again restarts "
-                        f"all its branches, and {unfinished} had items left.",
+                        f"Some child DataPipes are not exhausted: iterating a branch of {junction.label} again "
+                        f"restarts all its branches, and {unfinished} had items left.",
                         stacklevel=5,
                     )
                 self._attempt = _Attempt(junction)

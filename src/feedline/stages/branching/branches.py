@@ -12,7 +12,7 @@ from feedline.core.context import Context
 from feedline.core.stage import Length, Share, Splitter, Stage, Unary, function_name, walk
 from feedline.core.stream import Cursor
 from feedline.stages.branching.hub import Hub
-from feedline.stages.branching.junction import Junction, Route
+from feedline.stages.branching.junction import Junction
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +35,7 @@ class Unzip(Junction):
     def view(self, branch: int) -> Callable[[Any], Any]:
         return operator.itemgetter(branch)
 
-    def route(self) -> Route:
+    def classifier(self) -> Callable[[Any], None]:
         def check(item: Any) -> None:
             if len(item) != self.sequence_length:
                 raise ValueError(f"unzip has sequence_length={self.sequence_length}, and met one of {len(item)}.")
@@ -54,26 +54,21 @@ class Demux(Junction):
     def shape(self) -> dict[str, Any]:
         return {"num_instances": len(self.branches), "drop_none": self.drop_none}
 
-    def route(self) -> Route:
-        classify, classes = self.classifier_fn, len(self.branches)
+    def classifier(self) -> Callable[[Any], Any]:
+        return self.classifier_fn
 
-        def route(item: Any) -> int | None:
-            found = classify(item)
-            if type(found) is int and 0 <= found < classes:
-                return found
-            if found is None and self.drop_none:
-                return None
-            # NumPy's bool, which a comparison gives, has no `__index__`.
-            whole = hasattr(found, "__index__") or getattr(found, "dtype", None) == "bool"
-            if whole and 0 <= int(found) < classes:
-                return int(found)
-            advice = "Pass drop_none=True to leave such items out." if found is None else "Mend it, or add branches."
-            raise ValueError(
-                f"classifier_fn ({function_name(classify)}) gave {found!r}, and demux has the classes 0 to "
-                f"{classes - 1}.\n{advice}"
-            )
-
-        return route
+    def branch_of(self, found: Any) -> int | None:
+        if found is None and self.drop_none:
+            return None
+        # NumPy's bool, which a comparison gives, has no `__index__`.
+        whole = hasattr(found, "__index__") or getattr(found, "dtype", None) == "bool"
+        if whole and 0 <= int(found) < len(self.branches):
+            return int(found)
+        advice = "Pass drop_none=True to leave such items out." if found is None else "Mend it, or add branches."
+        raise ValueError(
+            f"classifier_fn ({function_name(self.classifier_fn)}) gave {found!r}, and demux has the classes 0 to "
+            f"{len(self.branches) - 1}.\n{advice}"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,6 +101,7 @@ class Branch(Unary):
         if not hub.joinable:
             hub, alone = make(), True
         reader = hub.join(self.index, mark)
+        ctx.holding.append(reader.waiting)
         ctx.on_restore(hub.start)
         ctx.on_interrupt(lambda: hub.interrupt(reader))
         ctx.on_close(lambda: hub.leave(reader))

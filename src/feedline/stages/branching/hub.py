@@ -11,25 +11,25 @@ from feedline.core.buffers import size_of
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import Effect, reading, report
-from feedline.core.marks import Deferred, Position
+from feedline.core.marks import Deferred
 from feedline.core.traces import Trace, blame, locate, witness
 from feedline.stages.branching.junction import Junction
-from feedline.stages.branching.ledger import Ledger, Place
+from feedline.stages.branching.ledger import Entry, Ledger
 from feedline.stages.branching.limit import Limit, Queue
 
-_ANCHOR_EVERY = 32
-_END = object()
+_ANCHOR_EVERY = 64
+_CLOSED = "The run was closed while it was being read."
 
 
 class Reader(Queue):
-    """One open branch. It has `(place, item)` pairs waiting."""
+    """One open branch, with entries waiting."""
 
     __slots__ = ("last", "start", "stopped")
 
     def __init__(self, branch: int, start: int) -> None:
         super().__init__(branch)
         self.start = start
-        self.last: Place | None = None
+        self.last: Entry | None = None
         self.stopped = False
 
     def trace(self) -> Trace:
@@ -42,20 +42,26 @@ class Hub:
     Each branch may be read from a thread of its own. One with items waiting never waits for another's read.
     """
 
+    _ctx: Context
+
     def __init__(
         self, junction: Junction, context: Callable[[], Context], on_done: Callable[[], object] | None = None
     ) -> None:
         self._junction, self._context, self._on_done = junction, context, on_done
-        self._route, self._limit = junction.route(), Limit(junction)
+        self._classify, self._limit = junction.classifier(), Limit(junction)
         self._weighs = junction.buffer.max_bytes is not None
-        self._lock = threading.Lock()
+        self._ctx = context()
+        self._run = self._ctx.run
+        self._lock, self._seating = threading.Lock(), threading.RLock()
         self._opener: int | None = threading.get_ident()
-        self._readers: Sequence[Reader] = ()
-        self._by_branch: dict[int | None, Sequence[Reader]] = {}
+        self._readers: list[Reader] = []
+        self._owners: dict[Any, Sequence[Reader]] = {}
+        """The readers that get an item, by its class."""
         self._ledger: Ledger | None = None
-        self._ctx: Context | None = None
         self._read = self._anchor_due = 0
-        self._last: Place | None = None
+        self._plain_until = 0
+        """The items before this index need only be queued: no anchor is due, and nothing has to be checked."""
+        self._last: Entry | None = None
         self._read_before = 0
         """How far the input had been read when the checkpoint was taken."""
         self._expected: dict[int, list[int]] = {}
@@ -73,26 +79,20 @@ class Hub:
             self._read_before = max(self._read_before, reader.start, int(mark["read"]))
             if mark["trace"] is not None:
                 self._expected[int(mark["read"]) - 1] = mark["trace"]
-        if self._ctx is None or reader.start < self._read:
+        if not self._readers or reader.start < self._read:
             # It opens now, and perhaps again, so that a junction further up knows all its readers before any restore.
-            if self._ctx is not None:
-                self._ctx.close()
+            self._ctx.close()
             self._ctx = self._context()
-            self._run, self._restores = self._ctx.run, self._ctx.postpone_restores()
+            self._restores = self._ctx.postpone_restores()
             self._input, self._read = self._ctx.open(self._junction.source, position), reader.start
-        self._seat([*self._readers, reader])
+        self._readers = [*self._readers, reader]
         return reader
-
-    def _seat(self, readers: list[Reader]) -> None:
-        by_branch: dict[int | None, Sequence[Reader]] = {}
-        for reader in readers:
-            by_branch[reader.branch] = [*by_branch.get(reader.branch, ()), reader]
-        self._readers, self._by_branch = readers, by_branch
 
     def start(self) -> None:
         if self._opener is None:
             return
         self._opener = None
+        self._seat(self._readers)
         for restore in self._restores:
             restore()
         self._first = self._anchor = self._input.position()
@@ -100,38 +100,86 @@ class Hub:
             # Last, so that little has to be held; but before a `mix` further up takes on its new weights.
             self._run.after_replay.insert(0, self._catch_up)
 
+    def _seat(self, readers: list[Reader]) -> None:
+        owners: dict[Any, Sequence[Reader]] = {None: readers}
+        if not self._junction.broadcasts:
+            owners = dict.fromkeys(self._junction.branches, ())
+            for reader in readers:
+                owners[reader.branch] = [*owners[reader.branch], reader]
+        self._readers, self._owners = readers, owners
+
     def _catch_up(self) -> None:
         with self._lock:
-            if not self._done and self._read < self._read_before:
+            while not self._done and self._read < self._read_before:
                 self._pull(None)
         if self._ledger is not None:
             self._ledger.reach(None, self._read_before - 1)
+        if self._error is not None and self._readers and self._read < self._read_before:
+            raise self._error
 
     def items(self, reader: Reader) -> Iterator[Any]:
-        view = self._junction.view(reader.branch)
-        waiting, lock, weighs, state = reader.waiting, self._lock, self._weighs, reading
+        view, classify, waiting = self._junction.view(reader.branch), self._classify, reader.waiting
+        source, trace, state, weighs = self._input.items, self._input.trace, reading, self._weighs
+        owners: Sequence[Reader]
+        acquire, release = self._lock.acquire, self._lock.release
         while True:
             if state.effects is not None and self._ledger is None:
-                with lock:
-                    self._ledger = self._ledger or Ledger(self._junction, self._run, self._readers, self._last)
-            if not waiting:
-                with lock:
-                    if not waiting and not self._done:
-                        self._pull(reader)
-                if not waiting:
-                    return self._end(reader)
-            place, item = waiting.popleft()
-            if weighs:
-                reader.bytes_taken += place[3]
-            if self._ledger is not None:
-                report(partial(self._ledger.reach, reader, place[0]))
-            reader.last = place
-            if view is not None:
+                self._open_ledger()
+            while not waiting:
+                acquire()
                 try:
-                    item = view(item)
-                except Exception as error:
-                    raise blame(error, self._junction.label, locate(place[1], item))  # noqa: B904 - it is chained
-            yield item
+                    if waiting:
+                        break
+                    if (index := self._read) >= self._plain_until:
+                        if self._done:
+                            return self._end(reader)
+                        self._pull(reader)
+                        continue
+                    # What `_pull` does, less all that is rarely needed. It halves the cost of an item.
+                    try:
+                        item = next(source)
+                        entry = index, trace(), self._anchor, 0, item
+                        if classify is None:
+                            owners = self._readers
+                        else:
+                            try:
+                                found = classify(item)
+                            except Exception as error:
+                                raise self._blame(error, entry)  # noqa: B904 - it is chained
+                            owners = (type(found) is int and self._owners.get(found)) or self._owners_of(found, entry)
+                        for owner in owners:
+                            owner.waiting.append(entry)
+                        self._read, self._last = index + 1, entry
+                    except BaseException as error:
+                        self._stop(error)
+                finally:
+                    release()
+            reader.last = entry = waiting.popleft()
+            if weighs:
+                reader.bytes_taken += entry[3]
+            if self._ledger is not None:
+                report(partial(self._ledger.reach, reader, entry[0]))
+            yield entry[4] if view is None else self._call(view, entry)
+
+    def _call(self, fn: Callable[[Any], Any], entry: Entry) -> Any:
+        try:
+            return fn(entry[4])
+        except Exception as error:
+            raise self._blame(error, entry)  # noqa: B904 - it is chained
+
+    def _owners_of(self, found: Any, entry: Entry) -> Sequence[Reader]:
+        try:
+            return self._owners.get(self._junction.branch_of(found), ())
+        except Exception as error:
+            raise self._blame(error, entry)  # noqa: B904 - it is chained
+
+    def _blame(self, error: Exception, entry: Entry) -> BaseException:
+        return blame(error, self._junction.label, locate(entry[1], entry[4]))
+
+    def _open_ledger(self) -> None:
+        with self._lock:
+            self._ledger = self._ledger or Ledger(self._junction, self._run, self._readers, self._last)
+            self._plain_until = 0
 
     def _end(self, reader: Reader) -> None:
         if self._ledger is not None:
@@ -140,67 +188,49 @@ class Hub:
             raise self._error
 
     def _pull(self, leader: Reader | None) -> None:
-        """Read until `leader` has an item waiting, or with no leader, as far as before the checkpoint."""
-        stream, route, limit, ledger = self._input, self._route, self._limit, self._ledger
-        owners: Sequence[Reader]
-        while True:
-            index = self._read
+        """Read one item on behalf of `leader`, and queue it."""
+        if leader is not None and leader.stopped:
+            raise FeedlineError(_CLOSED)
+        index, ledger, outer = self._read, self._ledger, reading.effects
+        # What comes with an item belongs to the first branch that the consumer meets it on.
+        effects: list[Effect] = []
+        reading.effects = outer if ledger is None else effects
+        entry: Entry | None = None
+        owners: Sequence[Reader] = ()
+        try:
+            entry, owners = self._next(index)
+        except BaseException as error:
+            self._stop(error)
+        finally:
+            reading.effects = outer
+        if ledger is not None:
+            ledger.expect(index, entry, owners, effects)
+        if entry is None:
+            return
+        overflow = self._overflow(leader, owners)
+        for owner in owners:
+            owner.waiting.append(entry)
+            owner.bytes_put += entry[3]
+        self._read, self._last = index + 1, entry
+        if overflow is not None:
             if ledger is not None:
-                # What comes with an item belongs to the first branch that the consumer meets it on.
-                effects: list[Effect] = []
-                outer, reading.effects = reading.effects, effects
-            try:
-                if index >= self._anchor_due:
-                    self._anchor, self._anchor_due = stream.position(), index + _ANCHOR_EVERY
-                item = next(stream.items, _END)
-                if item is _END:
-                    self._check_end()
-                else:
-                    trace, owners = stream.trace(), self._readers
-                    if route is not None:
-                        try:
-                            branch = route(item)
-                        except Exception as error:
-                            raise blame(error, self._junction.label, locate(trace, item))  # noqa: B904 - it is chained
-                        if not self._junction.broadcasts:
-                            owners = self._by_branch.get(branch, ())
-                    if index < self._read_before:
-                        owners = self._replayed(index, trace, owners)
-            except BaseException as error:
-                self._error, item = error, _END
-            finally:
-                if ledger is not None:
-                    reading.effects = outer
-            if item is _END:
-                if ledger is not None:
-                    ledger.expect(index, None, (), effects)
-                self._release()
-                if leader is None and self._error is not None:
-                    raise self._error
-                return
-            size = size_of(item) if self._weighs else 0
-            place = index, trace, self._anchor, size
-            limit.room -= 1
-            overflow = self._overflow(leader, owners) if limit.room < 0 else None
-            if ledger is not None:
-                ledger.expect(index, place, owners, effects)
-            entry = place, item
-            for owner in owners:
-                owner.waiting.append(entry)
-                if size:
-                    owner.bytes_put += size
-            self._read, self._last = index + 1, place
-            if leader is None:
-                if self._read >= self._read_before:
-                    return
-            elif overflow is not None:
-                if ledger is not None:
-                    report(partial(ledger.reach, leader, index))
-                raise overflow
-            elif leader.waiting:
-                return
-            elif leader.stopped:
-                raise FeedlineError("The run was closed while it was being read.")
+                report(partial(ledger.reach, leader, index))
+            raise overflow
+        if ledger is None and index >= self._read_before and not self._done:
+            self._plain_until = self._read + self._limit.reserve(self._anchor_due - self._read)
+
+    def _next(self, index: int) -> tuple[Entry, Sequence[Reader]]:
+        stream = self._input
+        if index >= self._anchor_due:
+            self._anchor, self._anchor_due = stream.position(), index + (1 if self._run.exact else _ANCHOR_EVERY)
+        item = next(stream.items)
+        entry = index, stream.trace(), self._anchor, size_of(item) if self._weighs else 0, item
+        owners = self._owners_of(self._classify and self._call(self._classify, entry), entry)
+        if index < self._read_before:
+            if index in self._expected and (found := witness(entry[1])) != (expected := self._expected[index]):
+                raise self._ctx.diverged(f"the replay of its input arrived at {found}, and not at {expected}")
+            owners = [owner for owner in owners if owner.start <= index]
+        return entry, owners
 
     def _overflow(self, leader: Reader | None, owners: Sequence[Reader]) -> BufferError | None:
         limit, readers = self._limit, self._readers
@@ -211,29 +241,15 @@ class Hub:
             return None
         return limit.error(leader, readers)
 
-    def _replayed(self, index: int, trace: Trace, owners: Sequence[Reader]) -> Sequence[Reader]:
-        if index in self._expected and (found := witness(trace)) != (expected := self._expected[index]):
-            raise self._diverged(f"the replay of its input arrived at {found}, and not at {expected}")
-        return [owner for owner in owners if owner.start <= index]
-
-    def _check_end(self) -> None:
-        if self._read < self._read_before:
-            raise self._diverged(f"its input ended before item {self._read:,}, which it had given before")
-
-    def _diverged(self, how: str) -> FeedlineError:
-        assert self._ctx is not None
-        return self._ctx.diverged(how)
-
     def mark(self, reader: Reader) -> dict[str, Any]:
         """The position before the branch's next item, and how far the input had been read for the consumer."""
-        reached = self._last if self._ledger is None else self._ledger.reached
+        reached = self._ledger.reached if self._ledger is not None else self._last
         if reader.last is not None and (reached is None or reached[0] < reader.last[0]):
             reached = reader.last
         if reached is None:
             return {"input": self._first.at(reader.start), "read": 0, "trace": None}
-        index, trace, anchor, _ = reached
-        position: Position
-        if reader.waiting and (head := reader.waiting[0][0])[0] <= index:
+        index, trace, anchor, *_ = reached
+        if reader.waiting and (head := reader.waiting[0])[0] <= index:
             position = head[2].at(head[0])
         else:
             position = anchor.at(max(index + 1, reader.start))
@@ -246,14 +262,14 @@ class Hub:
     def interrupt(self, reader: Reader) -> None:
         # A `prefetch` that closes interrupts its own branch, and the others must go on.
         reader.stopped = True
-        if self._ctx is not None and all(other.stopped for other in self._readers):
+        if all(other.stopped for other in self._readers):
             self._ctx.interrupt()
 
     def leave(self, reader: Reader) -> None:
-        """From here on the branch holds nothing back. It takes no lock, since the garbage collector may call it."""
+        """From here on the branch holds nothing back. It waits for no read, since the garbage collector may call it."""
         self.interrupt(reader)
-        while reader in (readers := self._readers):
-            self._seat([other for other in readers if other is not reader])
+        with self._seating:
+            self._seat([other for other in self._readers if other is not reader])
         if self._ledger is not None:
             self._ledger.forget(reader)
         reader.waiting.clear()
@@ -261,18 +277,20 @@ class Hub:
             self.close()
 
     def close(self) -> None:
-        if not self._done:
-            self._error = FeedlineError("The run was closed while it was being read.")
-            if self._ctx is not None:
-                self._ctx.interrupt()
-            self._release()
+        self._ctx.interrupt()
+        self._stop(FeedlineError(_CLOSED))
 
-    def _release(self) -> None:
-        self._done, self._opener = True, None
-        on_done, self._on_done = self._on_done, None
+    def _stop(self, why: BaseException) -> None:
+        """Release the input. Each branch meets its end, or the error, after the items that are waiting for it."""
+        if self._done:
+            return
+        if not isinstance(why, StopIteration):
+            self._error = why
+        elif self._read < self._read_before:
+            self._error = self._ctx.diverged(f"its input ended before item {self._read:,}, which it had given before")
+        self._done, self._opener, self._plain_until = True, None, 0
         try:
-            if self._ctx is not None:
-                self._ctx.close()
+            self._ctx.close()
         finally:
-            if on_done is not None:
-                on_done()
+            if self._on_done is not None:
+                self._on_done()

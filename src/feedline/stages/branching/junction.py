@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.stage import Length, Share, Splitter, Stage, Unary
-
-Route: TypeAlias = Callable[[Any], int | None]
 
 
 class Outside(dict[str, Any]):
@@ -41,8 +39,12 @@ class Junction(Unary):
     def split(self, part: Splitter) -> Stage:
         return self.over(part(self.source))
 
-    def route(self) -> Route | None:
-        """A function that sees each item once. Unless the junction broadcasts, it names the item's branch, or none."""
+    def classifier(self) -> Callable[[Any], Any] | None:
+        """A function that sees each item once, and gives its branch. Where the junction broadcasts it gives `None`."""
+        return None
+
+    def branch_of(self, found: Any) -> int | None:
+        """The branch, if any, for a result of the classifier."""
         return None
 
     def view(self, branch: int) -> Callable[[Any], Any] | None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from feedline.core.context import Pass
 from feedline.core.events import Effect
@@ -19,25 +19,25 @@ from feedline.core.traces import Trace
 from feedline.stages.branching.junction import Junction
 from feedline.stages.branching.limit import Limit, Queue
 
-Place: TypeAlias = "tuple[int, Trace, Position, int]"
-"""An item's index in the input, its trace, a position of the input at or before it, and its size if that counts."""
+Entry: TypeAlias = tuple[int, Trace, Position, int, Any]
+"""An item's index in the input, its trace, a position at or before it, its size if that counts, and the item."""
 
 
 class Ledger:
-    def __init__(self, junction: Junction, run: Pass, readers: Iterable[Queue], reached: Place | None) -> None:
+    def __init__(self, junction: Junction, run: Pass, readers: Iterable[Queue], reached: Entry | None) -> None:
         self._run, self._limit = run, Limit(junction)
         self._lock = threading.RLock()
-        self._coming: deque[tuple[int, Place | None, Sequence[Queue], list[Effect]]] = deque()
+        self._coming: deque[tuple[int, Entry | None, Sequence[Queue], list[Effect]]] = deque()
         self._accounts = {reader: Queue(reader.branch) for reader in readers}
         for reader, account in self._accounts.items():
-            account.waiting.extend(place for place, _ in reader.waiting.copy())
-            account.bytes_put = sum(place[3] for place in account.waiting)
+            account.waiting.extend(reader.waiting.copy())
+            account.bytes_put = sum(entry[3] for entry in account.waiting)
         self.reached = reached
         """The furthest item that the consumer's demand has made the junction read."""
 
-    def expect(self, index: int, place: Place | None, owners: Sequence[Queue], effects: list[Effect]) -> None:
-        """Note a read of the input. The one that met its end, or an error, has no place."""
-        self._coming.append((index, place, owners, effects))
+    def expect(self, index: int, entry: Entry | None, owners: Sequence[Queue], effects: list[Effect]) -> None:
+        """Note a read of the input. The one that met its end, or an error, has no entry."""
+        self._coming.append((index, entry, owners, effects))
 
     def reach(self, reader: Queue | None, index: int) -> None:
         """The consumer has come to where `reader` had read the input up to `index`, and taken what was its own."""
@@ -46,20 +46,19 @@ class Ledger:
             accounts = self._accounts
             leader = None if reader is None else accounts.get(reader)
             while coming and coming[0][0] <= index:
-                _, place, owners, effects = coming.popleft()
+                _, entry, owners, effects = coming.popleft()
                 for effect in effects:
                     effect()
-                if place is None:
+                if entry is None:
                     continue
-                owed = [accounts[owner] for owner in owners if owner in accounts]
-                limit.room -= 1
+                owed = [account for account in map(accounts.get, owners) if account is not None]
                 error = None
-                if limit.room < 0 and limit.blocks(leader, owed, accounts.values()) and not self._run.replaying:
+                if limit.blocks(leader, owed, accounts.values()) and not self._run.replaying:
                     error = leader and limit.error(leader, accounts.values())
                 for account in owed:
-                    account.waiting.append(place)
-                    account.bytes_put += place[3]
-                self.reached = place
+                    account.waiting.append(entry)
+                    account.bytes_put += entry[3]
+                self.reached = entry
                 if error:
                     raise error
                 if leader is not None and leader.waiting:
@@ -68,4 +67,5 @@ class Ledger:
                 leader.bytes_taken += leader.waiting.popleft()[3]
 
     def forget(self, reader: Queue) -> None:
-        self._accounts = {other: account for other, account in self._accounts.items() if other is not reader}
+        """A branch that has closed holds nothing back at once, since the consumer may never come to where it did."""
+        self._accounts.pop(reader, None)

@@ -28,10 +28,11 @@ class Limit:
         self._junction = junction
         self._max_items = junction.buffer.buffer_size or sys.maxsize
         self._max_bytes = junction.buffer.max_bytes
-        self.room = 0
-        """How many more items surely fit. Callers count it down, and ask `blocks` only once it is used up."""
+        self._room = 0
+        """How many more items surely fit, so that the queues need not be counted for each."""
 
     def _load(self, queues: Collection[Queue]) -> tuple[int, int]:
+        queues = list(queues)  # Another thread may close one.
         # The branches of a fork wait for the same objects.
         total: Any = max if self._junction.broadcasts else sum
         items = total([len(queue.waiting) for queue in queues] or [0])
@@ -39,10 +40,19 @@ class Limit:
 
     def blocks(self, leader: Queue | None, owners: Iterable[Queue], queues: Collection[Queue]) -> bool:
         """Whether an item that `leader` has read for `owners` would have to be held, and there is no room for it."""
+        if self._room > 0:
+            self._room -= 1
+            return False
         items, nbytes = self._load(queues)
-        self.room = 0 if self._max_bytes else self._max_items - items - 1
+        self._room = 0 if self._max_bytes else self._max_items - items - 1
         full = items >= self._max_items or (self._max_bytes is not None and nbytes >= self._max_bytes)
         return full and any(owner is not leader for owner in owners)
+
+    def reserve(self, most: int) -> int:
+        """Set room aside for up to `most` items that `blocks` will not be asked about, and return for how many."""
+        reserved = max(0, min(most, self._room))
+        self._room -= reserved
+        return reserved
 
     def far_exceeded(self, queues: Collection[Queue]) -> bool:
         """Whether reading ahead, which cannot stop halfway through an item, has gone as far as memory should allow."""
@@ -53,7 +63,7 @@ class Limit:
 
     def error(self, leader: Queue, queues: Collection[Queue]) -> BufferError:
         items, nbytes = self._load(queues)
-        last = max(queues, key=lambda queue: len(queue.waiting))
+        last = max(list(queues), key=lambda queue: len(queue.waiting))
         held = f"{items:,} item{'s' * (items != 1)}" + (f" ({nbytes:,} bytes)" if self._max_bytes else "")
         if self._junction.broadcasts:
             what = f"branch {leader.branch} is {held} ahead of branch {last.branch}"

@@ -130,8 +130,8 @@ class BucketBatch(_Windowed):
             result = self.sort_key(bucket)
             if result is None or len(result := list(result)) != count:
                 raise ValueError(
-                    f"sort_key takes a list and must return it sorted, but for {count:,} items it gave {result!r:.60}.\n"
-                    "To sort by a key, pass lambda bucket: sorted(bucket, key=...)."
+                    f"sort_key takes a list and must return it sorted, but for {count:,} items it gave "
+                    f"{result!r:.60}.\nTo sort by a key, pass lambda bucket: sorted(bucket, key=...)."
                 )
         except Exception as error:
             where = f"a bucket of the items {backlog.oldest:,} to {backlog.read - 1:,}"

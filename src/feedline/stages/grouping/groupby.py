@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from typing import Any
@@ -43,69 +43,89 @@ class GroupBy(Unary):
         }
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        backlog = Backlog(ctx, self.source, self.buffer, mark)
-        return Cursor(_Groups(self, backlog).items(), backlog.mark, origin=backlog.origin)
+        groups = _Groups(self, ctx, mark)
+        return Cursor(groups.items(), groups.mark, origin=groups.origin)
 
 
-class _Groups:
-    """The groups follow from which items are held, so the backlog's mark is all the state that there is."""
+class _Groups(Backlog):
+    """The groups follow from which items are held, so the backlog's mark is all the state that there is.
 
-    def __init__(self, stage: GroupBy, backlog: Backlog) -> None:
-        self._stage, self._backlog = stage, backlog
+    Calling `pull` and `release` for each item would double the cost of grouping, so it does their work in its own loop.
+    """
+
+    def __init__(self, stage: GroupBy, ctx: Context, mark: Any) -> None:
+        super().__init__(ctx, stage.source, stage.buffer, mark)
+        self._stage = stage
         self._groups: dict[Hashable, list[int]] = {}
         self._by_size: list[tuple[int, int, Any]] = []
         """A heap that is made when the buffer fills. Entries of groups that have grown or gone are left in it."""
 
+    def _stretches(self) -> Iterator[Iterable[tuple[int, Any]]]:
+        """The rest of the input with its indices, in stretches within which the buffer cannot fill."""
+        while (index := self.pull()) is not None:
+            yield [(index, self.held[index])]
+            if self._max_bytes is None:
+                stop = min(self._trail.due, self.read + self._max_items - len(self.held))
+                yield zip(range(self.read, stop), self._items, strict=False)
+
     def items(self) -> Iterator[Any]:
-        stage, backlog, groups, by_size = self._stage, self._backlog, self._groups, self._by_size
-        key_fn, group_size, held, pull = stage.key_fn, stage.group_size, backlog.held, backlog.pull
+        stage, groups, by_size, held = self._stage, self._groups, self._by_size, self.held
+        key_fn, group_size = stage.key_fn, stage.group_size
         for index, item in held.items():
             groups.setdefault(key_fn(item), []).append(index)
-        while True:
-            while backlog.full:
-                if (key := self._largest()) is not _DROPPED:
+        yield from self._make_room()
+        for stretch in self._stretches():
+            for index, item in stretch:
+                held[index], self.read = item, index + 1
+                try:
+                    if (key := key_fn(item)) in groups:
+                        group = groups[key]
+                        group.append(index)
+                    else:
+                        group = groups[key] = [index]
+                except Exception as error:
+                    raise blame(error, stage.label, locate(self.input.trace(), item))  # noqa: B904 - it is chained
+                if len(group) == group_size:
                     yield self._take(key)
-            if (pulled := pull()) is None:
-                break
-            try:
-                key = key_fn(held[pulled])
-                group = groups.setdefault(key, [])
-            except Exception as error:
-                raise blame(error, stage.label, locate(backlog.input.trace(), held[pulled]))  # noqa: B904 - it is chained
-            group.append(pulled)
-            if len(group) == group_size:
-                yield self._take(key)
-            elif by_size:
-                heappush(by_size, (-len(group), group[0], key))
-                if len(by_size) > 4 * len(held):
-                    by_size.clear()
+                elif by_size:
+                    heappush(by_size, (-len(group), group[0], key))
+            if len(by_size) > 4 * len(held):
+                by_size.clear()
+            yield from self._make_room()
         for key in list(groups):
             yield self._take(key)
 
     def _take(self, key: Hashable) -> Any:
-        group = list(map(self._backlog.release, self._groups.pop(key)))
+        indices = self._groups.pop(key)
+        if self._max_bytes is None:
+            self._released += indices
+            group = [*map(self.held.pop, indices)]
+        else:
+            group = [*map(self.release, indices)]
         return (key, group) if self._stage.keep_key else group
 
+    def _make_room(self) -> Iterator[Any]:
+        stage = self._stage
+        while self.full:
+            key = self._largest()
+            if (size := len(self._groups[key])) >= (stage.guaranteed_group_size or 1):
+                yield self._take(key)
+            elif stage.drop_remaining:
+                self._take(key)
+            else:
+                raise BufferError(
+                    f"{stage.label} is full, and its largest group, with the key {key!r}, has {size:,} of the "
+                    f"{stage.guaranteed_group_size:,} items that it needs.\nRaise buffer_size (None removes the limit), "
+                    "lower guaranteed_group_size, or pass drop_remaining=True."
+                )
+
     def _largest(self) -> Any:
-        """The key of the largest group, and of those the oldest. A group that is too small is dropped, or an error."""
-        stage, groups, by_size = self._stage, self._groups, self._by_size
+        """The key of the largest group, and of those the oldest."""
+        groups, by_size = self._groups, self._by_size
         if not by_size:
             by_size.extend((-len(group), group[0], key) for key, group in groups.items())
             heapify(by_size)
         while True:
             size, first, key = heappop(by_size)
             if (group := groups.get(key)) is not None and group[0] == first and len(group) == -size:
-                break
-        if len(group) >= (stage.guaranteed_group_size or 1):
-            return key
-        if not stage.drop_remaining:
-            raise BufferError(
-                f"{stage.label} is full, and its largest group, with the key {key!r}, has {len(group):,} of the "
-                f"{stage.guaranteed_group_size:,} items that it needs.\n"
-                "Raise buffer_size (None removes the limit), lower guaranteed_group_size, or pass drop_remaining=True."
-            )
-        self._take(key)
-        return _DROPPED
-
-
-_DROPPED = object()
+                return key

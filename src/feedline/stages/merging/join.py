@@ -101,7 +101,8 @@ class _Matching:
             if full:
                 raise BufferError(
                     f"{stage.label} is full: it holds {len(self._waiting):,} items of ref, and none has the key "
-                    f"{wanted!r}.\nBring the two sides into a closer order, or raise buffer_size (None removes the limit)."
+                    f"{wanted!r}.\nBring the two sides into a closer order, or raise buffer_size "
+                    "(None removes the limit)."
                 )
             self._waiting[key] = index
 

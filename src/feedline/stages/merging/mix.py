@@ -63,7 +63,9 @@ class Mix(Merge):
     def length(self, share: Share) -> Length:
         sampled = [source for source, weight in zip(self.sources, self.weights, strict=True) if weight]
         if self.stop in ("all_exhausted", "never"):
-            return total_length(sampled, share)
+            length = total_length(sampled, share)
+            # A source that is retired with a checkpoint has given some of this epoch's items.
+            return length if length == ENDLESS or all(self.weights) else None
         return ENDLESS if all(source.length(share) == ENDLESS for source in sampled) else None
 
     def split(self, part: Splitter) -> Stage:

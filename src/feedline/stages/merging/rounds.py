@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices
 from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage
-from feedline.core.stream import Cursor, Stream, drain
+from feedline.core.stream import Cursor, Stream, drain, fused
 from feedline.core.traces import Trace
 from feedline.stages.branching.branches import Branch, junctions
 from feedline.stages.cycle import surely_endless
@@ -64,7 +65,7 @@ class _Rounds:
     def __init__(self, stage: _InRounds, ctx: Context, positions: Any) -> None:
         positions = [None] * len(stage.sources) if positions is None else positions
         self.streams = [ctx.open(source, at) for source, at in zip(stage.sources, positions, strict=True)]
-        self.items = zip(*(stream.items for stream in self.streams), strict=False)
+        self.items = fused(zip(*(stream.items for stream in self.streams), strict=False))
         self._branched = bool(junctions(stage))
 
     def positions(self) -> list[Any]:
@@ -156,7 +157,7 @@ class Mux(_InRounds):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         turns = _Turns(ctx, _Rounds(self, ctx, None if mark is None else mark["inputs"]), mark)
-        return Cursor(turns.items(), turns.mark, turns.skip, origin=turns.origin)
+        return Cursor(chain.from_iterable(turns), turns.mark, turns.skip, origin=turns.origin)
 
 
 class _Turns:
@@ -172,9 +173,9 @@ class _Turns:
 
     def _next_round(self) -> bool:
         # Positions for every round would cost more than the round does, so they are taken once after each mark.
-        if self._anchors_wanted:
+        if self._anchors_wanted or self._ctx.run.exact:
             self._anchors, self._anchors_wanted = self._rounds.positions(), False
-        row = next(self._rounds.items, ())
+        row = () if self._ended else next(self._rounds.items, ())
         self._left, self._ended = iter(row), not row
         return bool(row)
 
@@ -183,9 +184,18 @@ class _Turns:
             raise self._ctx.diverged("an input ended in a round that it had been part of before")
         drain(self._left, given)
 
-    def items(self) -> Iterator[Any]:
-        while self._left.__length_hint__() or (not self._ended and self._next_round()):
-            yield from self._left
+    def __iter__(self) -> Iterator[Iterator[Any]]:
+        rows, exact = self._rounds.items, self._ctx.run.exact
+        while not self._ended:
+            yield (left := self._left)
+            if left is not self._left:
+                continue  # `skip` has begun another round.
+            if self._anchors_wanted or exact or self._ended:
+                self._next_round()
+            elif row := next(rows, ()):
+                self._left = iter(row)
+            else:
+                self._ended = True
 
     def skip(self, n: int) -> int:
         done = drain(self._left, n)
@@ -194,7 +204,7 @@ class _Turns:
             skipped = self._rounds.skip(whole)
             done, self._ended = done + skipped * self._width, skipped < whole
             self._anchors_wanted |= whole > 0
-            if done < n and not self._ended and self._next_round():
+            if done < n and self._next_round():
                 done += drain(self._left, n - done)
         return done
 

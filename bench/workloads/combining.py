@@ -1,0 +1,177 @@
+"""Branching, merging and grouping: rates, the cost of large buffers, padding, and a tokenizing job."""
+
+import math
+import multiprocessing
+import os
+from itertools import islice
+
+import feedline as fl
+from bench.harness import Bench, on_torchdata_09, stopwatch, workload
+from feedline.core import seeds
+
+
+def parity(x):
+    return x & 1
+
+
+def group_of(x):
+    """Groups of 4, of which 16 are open at a time."""
+    return (x >> 6 << 4) | (x & 15)
+
+
+def fork_and_zip(source, n):
+    a, b = source.fork(2)
+    return n, sum(pair[1] for pair in a.zip(b))
+
+
+def demux_and_mux(source, n):
+    even, odd = source.demux(2, parity)
+    return n, sum(even.mux(odd))
+
+
+def group(source, n):
+    return n, sum(members[-1] for members in source.groupby(group_of, group_size=4))
+
+
+def with_datapipes(job, n):
+    from torchdata.datapipes.iter import IterableWrapper
+
+    return job(IterableWrapper(range(n), deepcopy=False), n)
+
+
+def against_datapipes(bench, job):
+    n = bench.size(64_000)
+    sides = {"feedline": lambda: job(fl.items(range(n)), n), "DataPipes": on_torchdata_09(with_datapipes, job, n)}
+    bench.race(sides).rate("feedline", "DataPipes", at_least=5)
+
+
+@workload("fork and zip")
+def forking(bench: Bench) -> None:
+    against_datapipes(bench, fork_and_zip)
+
+
+@workload("demux and mux")
+def demuxing(bench: Bench) -> None:
+    against_datapipes(bench, demux_and_mux)
+
+
+@workload("groupby, groups of 4")
+def grouping(bench: Bench) -> None:
+    against_datapipes(bench, group)
+
+
+def uniform_length(x):
+    return seeds.draw(0, x) % 1024 + 1
+
+
+def lagging(branches, size):
+    a, b = branches
+    return a.skip(size // 2 - 1).zip(b)
+
+
+def same(x):
+    return x
+
+
+# Each keeps its buffer well filled. `numbers` is endless, so what is timed is the steady state.
+HOLDING = {
+    "fork": lambda numbers, size: lagging(numbers.fork(2, size), size),
+    "demux": lambda numbers, size: lagging(numbers.demux(2, parity, buffer_size=size), size),
+    "zip_with_iter": lambda numbers, size: numbers.zip_with_iter(
+        numbers, lambda x: x ^ size // 2, same, buffer_size=size
+    ),
+    "groupby": lambda numbers, size: numbers.groupby(same, buffer_size=size),
+    "shuffle": lambda numbers, size: numbers.shuffle(size),
+}
+
+
+@workload("Time for an item with a buffer of 1,000,000 and of 1,000")
+def large_buffers(bench: Bench) -> None:
+    import numpy as np
+
+    small, large, n = 1000, bench.size(1_000_000, quick=20_000), bench.size(20_000)
+    # A logarithm doubles between the two. As much again is for memory that no longer fits the processor's caches.
+    most = 2 * math.log(1_000_000) / math.log(small)
+    numbers, ones = fl.items(range(2**60)), np.ones(1024, np.uint16)
+    sequences = [ones[: uniform_length(x)] for x in range(4096)]
+
+    def compare(name, build, counts):
+        with iter(build(numbers, small)) as few, iter(build(numbers, large)) as many:
+            sides = {
+                f"{name} of {size:,}": lambda run=run, count=count: sum(1 for _ in islice(run, count))
+                for size, run, count in zip((large, small), (many, few), counts, strict=True)
+            }
+            bench.race(sides, rounds=3, equal_work=False).time(*sides, at_most=most)
+
+    for name, build in HOLDING.items():
+        compare(name, build, (n, n))
+    compare(
+        "pack",
+        lambda numbers, size: numbers.map(lambda x: sequences[x % 4096]).pack(2048, split=False, buffer_size=size),
+        (n // 8, n // 8),
+    )
+
+    # Its work comes a window at a time, so it is timed over whole windows.
+    def bucketize(size, items):
+        lengths = fl.items([len(sequence) for sequence in sequences]).cycle().header(items)
+        return lambda: sum(map(len, lengths.max_token_bucketize(16384, same, buffer_size=size)))
+
+    sides = {
+        f"max_token_bucketize of {large:,}": bucketize(large, large),
+        f"max_token_bucketize of {small:,}": bucketize(small, large // 10),
+    }
+    bench.race(sides, rounds=1, warm_up=False, equal_work=False).time(*sides, at_most=most)
+
+
+def padding(batches):
+    return 100 * (1 - sum(map(sum, batches)) / sum(max(batch) * len(batch) for batch in batches))
+
+
+@workload("Padding, with lengths uniform from 1 to 1,024 and a buffer of 1,000")
+def waste(bench: Bench) -> None:
+    import numpy as np
+
+    lengths, ones = fl.items(range(bench.size(100_000))).map(uniform_length), np.ones(1024, np.int8)
+    rows = lengths.map(lambda length: ones[:length]).pack(2048, split=False, buffer_size=1000)
+    bench.value("pack(2048, split=False)", 100 * (1 - np.mean([row["tokens"].mean() for row in rows])), "%", at_most=2)
+    batches = list(lengths.max_token_bucketize(16384, same, buffer_size=1000, include_padding=True))
+    bench.value("max_token_bucketize(16384, include_padding=True)", padding(batches), "%", at_most=5)
+
+
+_job = {}
+
+
+def load_job():
+    from examples import tokens
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _job["encode"] = tokens.make_encoder(tokens.load_tokenizer())
+    _job["texts"] = [text for texts in tokens.sources().values() for text in texts]
+
+
+def count_tokens(index):
+    return len(_job["encode"](_job["texts"][index])) + 1
+
+
+@workload("GPT-2 tokenizer on 2 workers, pack and mix")
+def tokenizing(bench: Bench) -> None:
+    from examples import tokens
+
+    texts = tokens.sources()
+    sizes = [len(text) for documents in texts.values() for text in documents]
+    weights = {name: sum(map(len, documents)) for name, documents in texts.items()}
+    rows = tokens.training_rows(texts, tokens.make_encoder(tokens.load_tokenizer()), weights, "all_exhausted")
+
+    def with_feedline():
+        with stopwatch():
+            batches = list(loader)
+        return sum(int((row["segment_ids"] > 0).sum()) for batch in batches for _, row in batch)
+
+    # The limit: two processes that hold the text, send back only counts, and take the longest first so as to end together.
+    longest_first = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    with fl.Loader(rows.batch(8), workers=2) as loader, multiprocessing.get_context("spawn").Pool(2, load_job) as pool:
+        sides = {
+            "feedline": with_feedline,
+            "tokenizer alone": lambda: sum(pool.imap_unordered(count_tokens, longest_first, chunksize=2)),
+        }
+        bench.race(sides, unit="tokens", rounds=3).rate(*sides, at_least=0.9)
