@@ -24,7 +24,7 @@ def test_each_damaged_or_missing_shard_is_listed(cli, shards):
     text = cli("check", "s-{0..3}.tar").out
     assert "DAMAGED s-0.tar\n  s-0.tar ends inside" in text
     assert "4 files, 3 damaged or missing." in text
-    assert "on_error" not in text
+    assert "skip" not in text
 
 
 def test_bad_records_are_counted_and_the_first_are_located(cli):

@@ -1,4 +1,5 @@
 import gzip
+import json
 import threading
 import zipfile
 from functools import partial
@@ -65,8 +66,17 @@ def test_data_cannot_steer_the_terminal(cli):
 
 def test_reading_options_reach_the_reader(cli):
     Path("a.dat").write_bytes('title\n"é\t1\n'.encode("cp1252"))
-    options = "--delimiter", r"\t", "--encoding", "cp1252", "--skip-rows", 1, "--no-header", "--no-quoting"
+    options = "--delimiter", r"\t", "--encoding", "cp1252", "--skip-rows", 1, "--no-header", "--quoting", "none"
     assert cli("peek", "a.dat", "--json", *options).json["records"] == [['"é', "1"]]
+
+
+def test_an_error_advises_a_flag_that_works(cli):
+    Path("a.jsonl").write_text("{\n1\n")
+    Path("b.jsonl").write_text("[\n1\n]")
+    assert "--skip-errors" in cli("peek", "a.jsonl").error
+    assert json.loads(cli("peek", "a.jsonl", "--skip-errors", "--json").out)["records"] == [1]
+    assert "use --format json." in cli("peek", "b.jsonl").error
+    assert cli("peek", "b.jsonl", "--format", "json", "--json").json["records"] == [1]
 
 
 def test_it_reads_a_url_and_keeps_its_secret(cli, tmp_path):

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from feedline.cli import check, convert, peek, profile, state
 from feedline.cli.output import one_line
+from feedline.cli.reading import with_flags
 
 _COMMANDS = {"peek": peek, "check": check, "convert": convert, "profile": profile, "state": state}
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
@@ -52,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             raise
-        print(f"feedline {arguments.command}: {one_line(error)}", file=sys.stderr)
+        message = with_flags(one_line(error)) if "paths" in arguments else one_line(error)
+        print(f"feedline {arguments.command}: {message}", file=sys.stderr)
         return _FAILED
     return status

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -21,6 +22,7 @@ SUMMARY = "Read files through, and list each one that is damaged or missing."
 EXAMPLE = "Example: feedline check 'data/train-{000..099}.tar'. The exit status is 1 if any file is listed."
 
 _MOST_LISTED = 5
+_ADVICE_TO_SKIP = re.compile(r' Pass on_error="skip"[^.]*\.|, or (pass )?on_error="skip"[^.]*')
 
 
 @dataclass
@@ -34,9 +36,7 @@ class _Finding:
     def note(self, error: Exception) -> None:
         self.error_count += 1
         if len(self.errors) < _MOST_LISTED:
-            # A message's later lines advise on reader arguments, which do not help here.
-            first = str(error).partition("\n")[0] if "on_error" in str(error) else None
-            self.errors.append(one_line(error) if first is None else printable(first))
+            self.errors.append(reading.with_flags(_ADVICE_TO_SKIP.sub("", one_line(error))))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

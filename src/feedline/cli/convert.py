@@ -22,21 +22,15 @@ EXAMPLE = "Example: feedline convert 'raw/*.jsonl.gz' 'out/part-{:05d}.parquet' 
 _NUMBER = re.compile(r"(?<!\{)\{[^{}]*\}(?!\})")
 
 
-def _bytes(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
-    value = found and int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
-    if not value:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500MB or 1GiB")
-    return value
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_arguments(parser)
     parser.add_argument(
         "output", metavar="OUTPUT", help="a file, or a pattern such as part-{:05d}.tar; its extension picks the format"
     )
     parser.add_argument("--max-items", type=reading.positive, metavar="N", help="records in a shard")
-    parser.add_argument("--max-bytes", type=_bytes, metavar="SIZE", help="of a shard before compression, such as 500MB")
+    parser.add_argument(
+        "--max-bytes", type=reading.byte_count, metavar="SIZE", help="of a shard before compression, such as 500MB"
+    )
     parser.add_argument("--skip-errors", action="store_true", help="leave out damaged records, and log each")
     parser.add_argument("--overwrite", action="store_true", help="replace files that fit OUTPUT")
 

@@ -20,6 +20,7 @@ _MOST_CHARACTERS = 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_arguments(parser)
     parser.add_argument("-n", "--records", type=reading.positive, default=5, metavar="N", help="how many (default: 5)")
+    parser.add_argument("--skip-errors", action="store_true", help="pass over damaged records, and log each")
     parser.add_argument("--decode", action="store_true", help="decode a sample's fields by their extensions")
 
 
@@ -29,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     read = []
     for path in paths:
         format = reading.format_of(path, arguments)
-        pipe = reading.records(path, format, arguments).header(arguments.records - len(records))
+        policy = "skip" if arguments.skip_errors else "raise"
+        pipe = reading.records(path, format, arguments, on_error=policy).header(arguments.records - len(records))
         records += pipe.decode() if arguments.decode and format in reading.PACKED else pipe
         read.append({"path": redact(path), "format": format})
         if len(records) == arguments.records:

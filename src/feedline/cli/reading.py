@@ -6,6 +6,7 @@ import argparse
 import csv
 import json
 import os
+import re
 from typing import TYPE_CHECKING, Any
 
 from feedline.cli.output import UsageError
@@ -22,6 +23,31 @@ FORMATS = "lines", "jsonl", "json", "csv", "parquet", "tfrecord", "webdataset", 
 PACKED = "webdataset", "tar", "zip", "bytes"
 """The formats whose records hold bytes under file names."""
 _TEXTS = "lines", "jsonl", "json", "csv"
+_QUOTING = {"none": csv.QUOTE_NONE, "minimal": csv.QUOTE_MINIMAL}
+_FLAGS = {
+    'on_error="skip"': "--skip-errors",
+    "header=False": "--no-header",
+    r"header=\[\.\.\.\]": "--header A,B",
+    r"quoting=csv\.QUOTE_NONE": "--quoting none",
+    r"quoting=csv\.QUOTE_MINIMAL": "--quoting minimal",
+    r"use read_(\w+)": r"use --format \1",
+    r"\b(delimiter|quoting|encoding)=": r"--\1 ",
+    r"\bskip_rows=": "--skip-rows ",
+    r"\bmax_record_bytes=?": "--max-record-bytes ",
+    r"\bstorage_options\b": "--storage-options",
+    r"(--[\w-]+) (?=[ ,.])": r"\1",
+}
+
+
+def with_flags(message: str) -> str:
+    """A reader's message, with this command's flags in place of Python's arguments.
+
+    >>> with_flags('Check delimiter=, or pass skip_rows=2 or on_error="skip".')
+    'Check --delimiter, or pass --skip-rows 2 or --skip-errors.'
+    """
+    for argument, flag in _FLAGS.items():
+        message = re.sub(argument, flag, message)
+    return message
 
 
 def positive(text: str) -> int:
@@ -29,6 +55,15 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def byte_count(text: str) -> int:
+    """An argument's type."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    value = found and int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    if not value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 500MB or 1GiB")
+    return value
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -54,7 +89,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--skip-rows", type=int, metavar="N", help="lines above a CSV file's header (default: worked out)"
     )
     group.add_argument("--no-header", action="store_true", help="a CSV file's first row is data")
-    group.add_argument("--no-quoting", action="store_true", help="quotes in a CSV file are plain text")
+    group.add_argument("--header", metavar="A,B", help="column names for a CSV file that has none")
+    group.add_argument("--quoting", choices=_QUOTING, help="with none, quotes in a CSV file are plain text")
+    group.add_argument("--max-record-bytes", type=byte_count, metavar="SIZE", help="the largest record to accept")
     group.add_argument("--storage-options", type=_json_object, metavar="JSON", help="fsspec's options for URLs")
 
 
@@ -65,7 +102,7 @@ def list_paths(arguments: argparse.Namespace) -> list[str]:
 def format_of(path: str, arguments: argparse.Namespace) -> str:
     if arguments.format:
         return str(arguments.format)
-    if arguments.delimiter or arguments.no_header:
+    if arguments.delimiter or arguments.no_header or arguments.header:
         return "csv"
     if not is_url(path) and not os.path.isfile(path):
         raise UsageError(f"{path} can be read only once, so its format cannot be worked out first. Pass --format.")
@@ -75,14 +112,16 @@ def format_of(path: str, arguments: argparse.Namespace) -> str:
 
 def records(path: str, format: str, arguments: argparse.Namespace, **options: Any) -> Pipe[Any]:
     options["storage_options"] = arguments.storage_options
+    if arguments.max_record_bytes:
+        options["max_record_bytes"] = arguments.max_record_bytes
     if format in _TEXTS:
         options["encoding"] = arguments.encoding
     if format == "csv":
         options |= {
-            "header": not arguments.no_header,
+            "header": arguments.header.split(",") if arguments.header else not arguments.no_header,
             "delimiter": "\t" if arguments.delimiter == r"\t" else arguments.delimiter,
             "skip_rows": arguments.skip_rows,
-            "quoting": csv.QUOTE_NONE if arguments.no_quoting else None,
+            "quoting": _QUOTING.get(arguments.quoting),
         }
     pipe: Pipe[Any] = getattr(readers, f"read_{format}")([path], **options)
     return pipe

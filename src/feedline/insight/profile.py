@@ -47,8 +47,6 @@ def measure(pipeline: object, items: int | None, seconds: float | None) -> Repor
 
     items = None if items is None else checks.positive("items", items)
     seconds = None if seconds is None else checks.seconds("seconds", seconds)
-    if hasattr(type(pipeline), "__feedline_loader__"):
-        pipeline = pipeline.__feedline_loader__()  # type: ignore[attr-defined]
     if isinstance(pipeline, Loader):
         loader = pipeline
         _refuse_one_shot_sources(loader._stage)

@@ -59,6 +59,8 @@ def duration(seconds: float) -> str:
 
 
 def size(nbytes: float) -> str:
+    if nbytes == 1:
+        return "1 byte"
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if nbytes < 1024:
             return f"{figure(nbytes)} {unit}"

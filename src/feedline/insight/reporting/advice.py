@@ -26,12 +26,12 @@ def advise(recording: Recording, loads: Loads, station: Station, cost: Cost) -> 
         return "unknown", "No call on this pool ended in time. Profile for more seconds, or look for a hang."
     if cost.hand_over:
         return "hand-over", _hand_over(recording, loads, cost)
-    cpu = min(1.0, cost.cpu / cost.seconds) if cost.seconds else 1.0
+    cpu = cost.cpu_share
     gil = loads.gil_share(cost) if station.local else 0.0
     cause: Cause = "gil" if gil > 0.5 else "waiting" if cpu < _WAITS_BELOW else "cpu"
     stage = cost.row.stages[0]
     subject = "This function" if isinstance(stage, Map | Filter) else "This stage"
-    if station.pool is None and cause == "gil" and (each := _per_item(recording, cost)) < _CHEAP_SECONDS:
+    if station.pool is None and cause != "waiting" and (each := _per_item(recording, cost)) < _CHEAP_SECONDS:
         return cause, f"No stage is slow: this one is the costliest, at {duration(each)} an item."
     finding = {
         "gil": f"{subject} holds the GIL ({gil:.0%} of its time)",
@@ -42,7 +42,7 @@ def advise(recording: Recording, loads: Loads, station: Station, cost: Cost) -> 
 
 
 def _per_item(recording: Recording, cost: Cost) -> float:
-    return cost.seconds / max(1, *(recording.watch.given(row) or 0 for row in (cost.row, *cost.row.inputs)))
+    return cost.cpu / max(1, *(recording.watch.given(row) or 0 for row in (cost.row, *cost.row.inputs)))
 
 
 def _hand_over(recording: Recording, loads: Loads, cost: Cost) -> str:

@@ -26,6 +26,8 @@ class Cost:
     hand_over: bool = False
     importing: float = 0.0
     """Beside `seconds`."""
+    cpu_share: float = 1.0
+    """As it was measured, since taking off what the timing cost would tilt it for cheap stages."""
 
 
 @dataclass(eq=False)
@@ -66,8 +68,9 @@ class Loads:
 
     def _cost(self, row: Row, tally: Tally) -> Cost:
         timing = tally.turns * self._recording.turn_cost
-        seconds, cpu = tally.seconds - tally.importing - timing, tally.cpu - tally.importing_cpu - timing
-        return Cost(row, max(0.0, seconds), max(0.0, cpu), importing=tally.importing)
+        seconds, cpu = tally.seconds - tally.importing, tally.cpu - tally.importing_cpu
+        share = min(1.0, cpu / seconds) if seconds > 0 else 1.0
+        return Cost(row, max(0.0, seconds - timing), max(0.0, cpu - timing), False, tally.importing, share)
 
     def _add_threads(self) -> defaultdict[Row, float]:
         watch = self._recording.watch
@@ -83,7 +86,7 @@ class Loads:
             station = threads.setdefault(row.thread, Station(width))
             cost = self._cost(row, tallies[row])
             if row.only_waits:
-                cost.seconds, cost.importing = cost.cpu, 0.0
+                cost.seconds, cost.importing, cost.cpu_share = cost.cpu, 0.0, 1.0
             station.costs.append(cost)
             if AtPool(row) in tallies:
                 window = self._cost(row, tallies[AtPool(row)])
@@ -120,7 +123,7 @@ class Loads:
     def queues_for_gil(self, station: Station, cost: Cost) -> bool:
         """Whether a cost is high only because the GIL is never free. Then the stage that uses it up is to blame."""
         never_free = self._recording.gil_seconds > _GIL_SATURATED * self._recording.seconds
-        return never_free and station.local and cost.cpu < 0.5 * cost.seconds
+        return never_free and station.local and cost.cpu_share < 0.5
 
     def _local_costs(self) -> list[tuple[Station, Cost]]:
         return [(station, cost) for station in self.stations if station.local for cost in station.costs]

@@ -13,6 +13,7 @@ from feedline.insight.reporting.loads import Cost, Loads, Station
 from feedline.insight.reporting.report import Report, StageReport
 from feedline.insight.reporting.timeline import timeline_of
 from feedline.insight.text import duration
+from feedline.stages.batch import Batch
 
 
 def summarise(recording: Recording) -> Report:
@@ -43,6 +44,9 @@ def _stage(recording: Recording, loads: Loads, row: Row, fed: int, worst: Cost) 
     taken = loads.calls.get(row, fed)
     # A row without a stream of its own was fused into a trip, or only moves indices. It gives what it takes.
     given = taken if (counted := recording.watch.given(row)) is None else counted
+    if isinstance(row.last, Batch) and row.pool and given >= taken / row.last.n + len(recording.watch.lanes[row]):
+        # Batches are made up before they leave for a worker, so some are still on their way.
+        given = taken // row.last.n
     fills = recording.fills.get(row)
     return StageReport(
         row.label,
@@ -88,7 +92,7 @@ def _notes(recording: Recording, loads: Loads, station: Station, worst: Cost) ->
         yield "Most of the time went by before the first item. Profile for longer to see the steady state."
     once = max((cost for each in loads.stations for cost in each.costs), key=lambda cost: cost.importing)
     if once.importing > 0.2 * recording.seconds:
-        yield f"{once.row.label} spent {duration(once.importing)} on calls that imported modules. It is not blamed for it."
+        yield f"{once.row.label} spent {duration(once.importing)} on calls that imported modules (not blamed)."
     if loads.timing_seconds > 0.2 * recording.seconds:
         yield (
             f"These stages are so cheap that timing them took {duration(loads.timing_seconds)}. That is left out of "
