@@ -90,7 +90,7 @@ KINDS = {
     ),
     "csv": Kind(
         fl.read_csv,
-        lambda ns, pad: csv_bytes([["n", "text"], *([f"{n:07d}", '0,"a"\n' * (pad // 8)] for n in ns)]),
+        lambda ns, pad: csv_bytes([["n", "text"], *([f"{n:07d}", '0,"a"\n' * 3 + "x" * pad + "\n"] for n in ns)]),
         lambda record: int(record["n"]),
     ),
     "parquet": Kind(

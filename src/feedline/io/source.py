@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -98,6 +99,12 @@ class Source:
         data = self.stream.read(count)
         self.stream.seek(-len(data), io.SEEK_CUR)
         return data
+
+    def glance(self, offset: int) -> bytes:
+        """Return a few bytes from `offset` on if that costs next to nothing, as in a local file, and else none."""
+        raw = getattr(self.stream, "raw", None)
+        is_cheap = self.seekable and isinstance(raw, io.FileIO) and hasattr(os, "pread")
+        return os.pread(self.stream.fileno(), 4096, offset) if is_cheap else b""
 
     @contextmanager
     def random_access(self) -> Iterator[BinaryIO]:

@@ -34,6 +34,11 @@ def test_a_table_reads_the_same_however_it_is_laid_out(put, text):
     assert list(fl.read_csv(put("a.csv", text))) == PEOPLE
 
 
+@pytest.mark.parametrize("title", ["Members", "Members,,"])
+def test_a_title_over_several_columns_of_text_is_passed_over(put, title):
+    assert list(fl.read_csv(put("a.csv", f"{title}\na,b,c\nx,y,z\n"))) == [{"a": "x", "b": "y", "c": "z"}]
+
+
 def test_cells_are_kept_as_written(put):
     cells = ["null", "NA", "007", " 1,5 ", "", "two\r\nlines", 'a "b"', "x\x0cy", "x" * 2**20, "y\n" * 2**17]
     path = put("a.csv", csv_bytes([["n", "cell"], *enumerate(cells)]))
@@ -72,6 +77,7 @@ def test_types_convert_and_an_empty_cell_is_none(put):
         ("a,b,a\n1,2,3\n", {}, "line 1: the header has 2 columns named 'a'.*header="),
         ("a,b\n1,2\n\ufeffa,b\n3,4\n", {}, "line 3: the header comes again"),
         ("text\nhello, you\nwell, then\n", {}, "may be the header, or a title.*skip_rows=1"),
+        ("Sales,\n2020,2021\n1,2\n", {}, "may be the header, or a title.*skip_rows=1"),
         ("1,5;2\n3,5;4\n", {"header": False}, "at ',' as well as at ';'.*delimiter="),
         ("a;b\n1,5;2\n", {"types": {"a": float}}, "line 2: column 'a' holds '1,5'"),
         ("a,b\n1,2\n", {"types": {"c": int}}, "no column 'c'.*'a', 'b'"),

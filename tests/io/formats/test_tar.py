@@ -122,6 +122,11 @@ def test_samples_are_grouped_as_webdataset_groups_them(put):
     assert list(fl.read_webdataset(path)) == expected
 
 
+def test_a_shard_whose_members_make_no_sample_is_pointed_out(put, caplog):
+    assert list(fl.read_webdataset(put("a.tar", tar_bytes([("0001", b"x")])))) == []
+    assert "a.tar has no sample, only members such as 0001" in caplog.text
+
+
 def test_the_hidden_files_of_macos_do_not_break_a_sample_up(put):
     path = put("a.tar", tar_bytes([("d/._a.jpg", b""), ("d/a.jpg", b"1"), ("d/._a.cls", b""), ("d/a.cls", b"2")]))
     assert list(fl.read_webdataset(path)) == [{"__key__": "d/a", "__url__": path, "jpg": b"1", "cls": b"2"}]

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import threading
+import tracemalloc
 
 import pytest
 
@@ -46,12 +47,25 @@ def test_a_run_resumes_in_the_middle_of_files_of_many_blocks(put, kind, pack):
 
 
 def test_a_resume_reads_nothing_far_before_its_place(put):
-    path = put("a.jsonl", KINDS["jsonl"].content(range(1000), 1000))
-    _, state = state_after(fl.Loader(fl.read_jsonl(path)), 900)
+    path = put("a.jsonl", KINDS["jsonl"].content(range(3000), 1000))
+    _, state = state_after(fl.Loader(fl.read_jsonl(path)), 2900)
     with open(path, "r+b") as file:
         file.seek(20_000)
-        file.write(b"?" * 400_000)
-    assert [int(n) for n, _ in rest_from(fl.Loader(fl.read_jsonl(path)), state)] == list(range(900, 1000))
+        file.write(b"?" * 2_000_000)
+    assert [int(n) for n, _ in rest_from(fl.Loader(fl.read_jsonl(path)), state)] == list(range(2900, 3000))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_reader_holds_only_a_little_of_a_large_file(put, kind):
+    read, content, _ = KINDS[kind]
+    list(read(put("small", content([0], 8))))
+    pipe = read(put("large", content(range(100), 120_000)))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in pipe) == 100
+        assert tracemalloc.get_traced_memory()[1] < 6 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_file_that_ends_passes_its_turn_to_the_next_one(put):

@@ -22,8 +22,9 @@ BEGINNING: Position = (0, 1)
 class Block(NamedTuple):
     """Records that were parsed together.
 
-    Parsing again from `start` gives the same blocks, so a start and an index into `items` are an exact position.
+    Parsing again from `start` gives the same items, if in other blocks, so a start and an index are an exact position.
     A bad record keeps its place in `items`, as a `DataError`, and sets `damaged`.
+    The consumer may empty `items` before it asks for the next block.
     """
 
     start: Position

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from feedline.core.errors import DataError
-from feedline.io.formats.format import BLOCK_BYTES, Block, Position
+from feedline.io.formats.format import Block, Position
 from feedline.io.formats.json_values import describe_invalid, parse, parse_lines
 from feedline.io.formats.text import BOM, Text, TextFormat
 from feedline.io.source import NEXT_RECORD, Source
@@ -17,6 +17,9 @@ from feedline.io.source import NEXT_RECORD, Source
 # Files joined by `cat` have marks in the middle, DOS tools end a file with Ctrl-Z, and RFC 7464 starts lines with RS.
 PADDING = f" \t\r\n\x1a\x1e{BOM}"
 _BLANK = object()
+# Enough records to drown the cost of a block, and too few to set off the garbage collector or to overflow the cache.
+_BLOCK_RECORDS = 384
+_MOST_BLOCK_BYTES = 1 << 19
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +29,17 @@ class JsonLines(TextFormat):
     def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
         text = Text(source, self.max_record_bytes)
         line = start[1]
-        for offset, data in text.chunks(start[0], stop, 4 * BLOCK_BYTES):
+        for offset, data in text.chunks(start[0], stop):
             places = text.places((offset, line), data)
             if (items := _parse_at_once(text, data)) is not None:
-                yield places.block(items)
+                block = places.block(items)
             else:
                 items = [parse_line(text, raw, partial(places.describe, i)) for i, raw in enumerate(text.split(data))]
                 kept = [index for index, item in enumerate(items) if item is not _BLANK]
-                yield places.block(items, may_be_damaged=True).only(kept)
+                block = places.block(items, may_be_damaged=True).only(kept)
             line += len(items) if line else 0
+            text.chunk_bytes = min(_MOST_BLOCK_BYTES, _BLOCK_RECORDS * len(data) // max(1, len(items)))
+            yield block
 
     def first_record(self, data: bytes, name: str) -> Any:
         if self.encoding is None:

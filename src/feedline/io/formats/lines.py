@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from feedline.io.formats.format import BLOCK_BYTES, Block, Position
+from feedline.io.formats.format import Block, Position
 from feedline.io.formats.text import Text, TextFormat
 from feedline.io.source import Source
 
@@ -17,15 +17,14 @@ class Lines(TextFormat):
     def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
         text = Text(source, self.max_record_bytes)
         line = start[1]
-        for offset, data in text.chunks(start[0], stop, BLOCK_BYTES):
+        for offset, data in text.chunks(start[0], stop):
             places = text.places((offset, line), data)
             items: list[Any] | None = _split_at_once(text, data)
-            if items is not None:
-                yield places.block(items)
-            else:
+            odd = items is None
+            if items is None:
                 items = [text.decode(raw, partial(places.describe, i)) for i, raw in enumerate(text.split(data))]
-                yield places.block(items, may_be_damaged=True)
             line += len(items) if line else 0
+            yield places.block(items, may_be_damaged=odd)
 
 
 def _split_at_once(text: Text, data: bytes) -> list[str] | None:

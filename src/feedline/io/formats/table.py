@@ -44,9 +44,10 @@ class Table(TextFormat):
         text = Text(source, self.max_record_bytes)
         if (layout := self._layout(text)) is None:
             return
+        text.chunk_bytes = _BLOCK_BYTES
         parser = _Parser(self, text, layout)
         offset, line = start if start[0] > layout.start[0] else layout.start
-        for offset, data in text.chunks(offset, stop, _BLOCK_BYTES):  # noqa: B020
+        for offset, data in text.chunks(offset, stop):  # noqa: B020
             block, lines = parser.parse((offset, line), data)
             yield block
             line += lines if line else 0

@@ -59,7 +59,7 @@ def find_layout(
     rows = _rows(lines, top, delimiter, quoting, complete)
     if not rows:
         if not complete:
-            raise text.source.broken(f"has no complete row in its first {sum(map(len, raw)):,} bytes", _NO_ROW)
+            raise text.source.broken("has no row that ends near its start", _NO_ROW)
         text.source.check_end()
         return None
     if header is True and skip_rows is None:
@@ -187,18 +187,21 @@ def _header_index(text: Text, rows: list[_Row], lines: list[str]) -> int:
         and len(set(names)) == len(names) > 1
         and not any(map(_NUMBER.fullmatch, names))
     )
-    if not is_header:
+    names_one_of_many = rows[0].filled == 1 and len(rows[0].cells) == width and found.filled > 1
+    if not (is_header or names_one_of_many):
         return 0
     set_apart = found.first > rows[index - 1].end
     columns = zip(*(row.cells for row in body if len(row.cells) == width), strict=True)
     over_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in columns)
     one_cell_each = all(row.filled == 1 for row in rows[:index])
-    if (one_cell_each and (over_numbers or set_apart)) or (over_numbers and set_apart):
+    # One column of free text could hold a delimiter in each row, but hardly the same number of several.
+    wide_and_even = width > 2 and {len(row.cells) for row in body} == {width}
+    if is_header and ((one_cell_each and (over_numbers or set_apart or wide_and_even)) or (over_numbers and set_apart)):
         return index
     raise text.source.fault(
         f"line {rows[0].first + 1:,}",
         f"{lines[rows[0].first].strip()[:60]!r} may be the header, or a title above the header on line "
-        f"{found.first + 1:,}, which names {len(names)} columns",
+        f"{found.first + 1:,}, which has {len(found.cells)} cells",
         f"Pass skip_rows={found.first} if it is a title. If it is the header, pass skip_rows=0 and the delimiter=.",
     )
 

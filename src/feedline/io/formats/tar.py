@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from feedline.core.errors import DataError
+from feedline.core.skips import log
 from feedline.io.formats.format import Block, Format, Position, arrive, false_boundary, in_blocks
 from feedline.io.formats.tar_members import HEADER_BYTES, CutMember, Member, members, members_near
 from feedline.io.source import Source
@@ -46,7 +47,7 @@ class WebDataset(Tar):
 
     def group(self, source: Source, found: Iterator[Member], stop: int | None) -> Iterator[tuple[int, int, Any]]:
         url = source.name
-        current = None
+        current = passed_over = None
         sample: dict[str, Any] | None = None
         first = total = 0
         try:
@@ -55,6 +56,7 @@ class WebDataset(Tar):
                 if not (key and extension) or "/" in extension or key[0] == "_" or key[-1] == "/":
                     key, extension = split_name(name)
                     if not key:
+                        passed_over = name
                         continue
                 if key != current:
                     if sample is not None:
@@ -81,6 +83,8 @@ class WebDataset(Tar):
             raise DataError(*cut.args) from None
         if sample is not None:
             yield first, total, sample
+        if current is None and passed_over:
+            log.warning("%s has no sample, only members such as %s. read_tar gives every file.", url, passed_over)
         _check_not_passed(source, stop)
 
     def boundary(self, source: Source, part: int, whole: int) -> int:

@@ -58,6 +58,7 @@ class Text:
     def __init__(self, source: Source, limit: int) -> None:
         self.source = source
         self.limit = limit
+        self.chunk_bytes = BLOCK_BYTES
         self.encoding = source.encoding
         head = source.head(_HEAD_BYTES)
         self.first = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
@@ -65,8 +66,8 @@ class Text:
         self.cr_ends_lines = bool(_FIRST_BREAK_IS_CR.match(head)) and head.count(b"\r") > 2 * head.count(b"\n")
         self._inside_long_line = False
 
-    def chunks(self, offset: int, stop: int | None, size: int) -> Iterator[tuple[int, bytes]]:
-        """Yield whole lines, about `size` bytes at a time, with their offset. In between, `line` may read on."""
+    def chunks(self, offset: int, stop: int | None) -> Iterator[tuple[int, bytes]]:
+        """Yield whole lines, about `chunk_bytes` at a time, with their offset. In between, `line` may read on."""
         stream = self.source.stream
         self.source.move_to(max(offset, self.first))
         while True:
@@ -75,7 +76,10 @@ class Text:
             offset = stream.tell()
             if arrive(self.source, offset, stop):
                 return
-            wanted = size if stop is None else min(size, stop - offset)
+            wanted = self.chunk_bytes if stop is None else min(self.chunk_bytes, stop - offset)
+            if not self.cr_ends_lines:
+                # Knowing where the last line ends saves copying the whole chunk to join its rest on.
+                wanted += max(0, self.source.glance(offset + wanted - 1).find(b"\n"))
             data = stream.read(wanted)
             if len(data) == wanted and not data.endswith(b"\n"):
                 data = self._finish_line(data)
@@ -187,7 +191,7 @@ def _encoding_of(head: bytes, given: str | None) -> str:
     if given is None or name == "utf-16":
         # Without a mark, UTF-16 shows by the zero half of each ASCII character.
         even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) // 4 + 1 and min(even, odd) <= len(head) // 32:
+        if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 32:
             return "utf-16-le" if odd > even else "utf-16-be"
     return {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(name, name)
 

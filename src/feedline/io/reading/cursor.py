@@ -134,6 +134,11 @@ class Reading:
         return True
 
     def _next_block(self, slot: _Slot) -> bool:
+        done = 0
+        if slot.block is not None:
+            # The parser still refers to the list. Emptying it lets the next records reuse memory that is in the cache.
+            done = len(slot.block.items)
+            slot.block.items.clear()
         try:
             if slot.blocks is None:
                 slot.blocks = self._open(slot)
@@ -143,7 +148,7 @@ class Reading:
             return False
         if found is None:
             return False
-        slot.end -= len(slot.block.items) if slot.block else 0
+        slot.end -= done
         slot.place, slot.block = found
         return True
 
