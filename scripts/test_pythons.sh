@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run the engine's tests, with no extras installed, on the oldest Python that feedline supports and the newest one here.
 set -euo pipefail
+unset PYTHONDONTWRITEBYTECODE
 cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -15,6 +16,8 @@ if sys.version_info >= (3, 11): print(platform.python_version(), sys.executable)
     done | sort -V
 }
 
+# PyTorch is an extra, and a download of gigabytes for most Pythons, so the modules that use it are left out.
+modules=$(grep -r -L --include 'test_*.py' torch tests/{core,workers,stages,run,loader,model,testing/test_check_pipe.py} | sort)
 found=$(pythons)
 oldest=$(grep -m 1 '^3\.11\.' <<< "$found") || { echo "This check needs Python 3.11." >&2; exit 1; }
 
@@ -22,5 +25,5 @@ while read -r version python; do
     echo "== Python $version"
     "$python" -m venv "$scratch/$version"
     "$scratch/$version/bin/python" -m pip install --quiet --disable-pip-version-check -e . -r requirements/core-tests.txt
-    "$scratch/$version/bin/python" -m pytest -q -n 2 -m "not slow" $(cat tests/core-tests.txt) < /dev/null
+    "$scratch/$version/bin/python" -m pytest -q -n 2 -m "not slow" $modules < /dev/null
 done < <(printf '%s\n' "$oldest" "$(tail -n 1 <<< "$found")" | sort -u -k 1,1)
