@@ -180,3 +180,23 @@ def test_a_closed_run_lets_go_of_the_sources_iterator():
     with iter(pipe) as run:
         next(run)
     assert released == [True]
+
+
+def test_a_look_through_one_pipe_costs_another_over_the_same_source_no_record():
+    source = Counter(4)
+    assert list(fl.items(source).header(2)) == [0, 1]
+    assert list(fl.items(source)) == [0, 1, 2, 3]
+
+
+def test_two_pipes_over_one_source_do_not_move_each_other():
+    source = Counter(6)
+    train, validate = fl.items(source).skip(2), fl.items(source).header(2)
+    assert [(x, list(validate)) for x in train] == [(x, [0, 1]) for x in range(2, 6)]
+
+
+def test_a_hugging_face_stream_that_was_looked_at_is_read_from_its_start_in_every_lane():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"x": list(range(6))}).to_iterable_dataset()
+    next(iter(stream))
+    assert [row["x"] for row in fl.Loader(fl.items(stream), lanes=2)] == list(range(6))

@@ -24,6 +24,9 @@ from feedline.workers.global_seeds import preserved_globals, seed_globals
 
 _END = object()
 
+_loans: dict[int, list[Any]] = {}
+"""By `id`, the sources with a state that are being read, each with the state that it started from."""
+
 
 def _is_instance(data: object, module: str, name: str) -> bool:
     kind = getattr(sys.modules.get(module), name, None)
@@ -54,6 +57,13 @@ def state_loses_records(data: Any) -> bool:
             return True
         parts += [part.ex_iterable] if hasattr(part, "ex_iterable") else getattr(part, "ex_iterables", [])
     return False
+
+
+def _starting_state(data: Any) -> Any:
+    if _is_instance(data, "datasets", "IterableDataset"):
+        # Its `state_dict` tells where its last iterator stopped, and not where the next one will start.
+        return portable.pack(getattr(data, "_starting_state_dict", None) or {})
+    return portable.pack(data.state_dict())
 
 
 def checked_source(data: Any) -> Any:
@@ -178,13 +188,9 @@ class _Reading:
             ctx.on_restore(self._start)
 
     def _start(self) -> Iterator[Any]:
-        stage, ctx, use = self._stage, self._ctx, self._stage.use
+        stage, ctx = self._stage, self._ctx
         if has_state(self._data):
-            self._claim()
-            if use.first_state is _END:
-                use.first_state = portable.pack(self._data.state_dict())
-            elif not self._saved_at:
-                self._data.load_state_dict(portable.unpack(use.first_state))
+            self._borrow()
         if hasattr(self._data, "set_epoch"):
             self._data.set_epoch(ctx.passes[0] if len(ctx.passes) == 1 else seeds.key(ctx.passes) % 2**31)
         if self._saved_at:
@@ -221,18 +227,34 @@ class _Reading:
             "Pass a function that makes a new one (items(generate), not items(generate())), or a list."
         )
 
-    def _claim(self) -> None:
-        busy = self._stage.use.busy
-        if busy.acquire(blocking=False):
-            self._ctx.on_close(busy.release)
-            return
+    def _borrow(self) -> None:
+        """Put a source that keeps a state at its start, or a copy of it if any pipe is reading it already."""
+        data, use = self._data, self._stage.use
+        new = use.first_state is _END
+        loan = [_starting_state(data) if new and id(data) not in _loans else use.first_state]
+        holder = _loans.setdefault(id(data), loan)
+        if new:
+            use.first_state = holder[0] = _starting_state(data) if holder[0] is _END else holder[0]
+        if holder is loan:
+            self._ctx.on_close(self._give_back)
+        else:
+            try:
+                self._data = copy.deepcopy(data)
+            except Exception as error:
+                raise FeedlineError(
+                    f"{self._stage.label} keeps a state of its own, is being read twice at once, and cannot be copied "
+                    f"({error}).\nClose the other iterator, or pass a function that builds a new source."
+                ) from error
+        if not (self._saved_at or (new and holder is loan)):
+            self._data.load_state_dict(portable.unpack(use.first_state))
+
+    def _give_back(self) -> None:
+        """Leave the source as it was found, or the next pipe over it would take this position for its start."""
+        self._iterator = None
         try:
-            self._data = copy.deepcopy(self._data)
-        except Exception as error:
-            raise FeedlineError(
-                f"{self._stage.label} keeps a state of its own, is being read twice at once, and cannot be copied "
-                f"({error}).\nClose the other iterator, or pass a function that builds a new source."
-            ) from error
+            self._data.load_state_dict(portable.unpack(self._stage.use.first_state))
+        finally:
+            del _loans[id(self._data)]
 
     def _seeded(self, iterator: Iterator[Any]) -> Iterator[Any]:
         key, position = self._ctx.key(), self._saved_at
