@@ -1,6 +1,8 @@
 import json
 import os
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import feedline as fl
 
@@ -63,6 +65,31 @@ def test_skips_go_on_through_a_checkpoint():
     assert second.stats()["skips"] == 1
     list(second)
     assert second.stats()["skips"] == 3
+
+
+def test_retries_are_counted():
+    statuses = [502]
+
+    class Flaky(BaseHTTPRequestHandler):
+        def do_HEAD(self, status=200):
+            self.send_response(status)
+            self.send_header("Content-Length", "2")
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD(statuses.pop() if statuses and reading else 200)
+            self.wfile.write(b"a\n")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            reading = False
+            loader = fl.Loader(fl.read_lines(f"http://127.0.0.1:{server.server_port}/a.txt"))
+            reading = True
+            assert list(loader) == ["a"]
+        finally:
+            server.shutdown()
+    assert loader.stats()["retries"] == 1
 
 
 def test_restarts_are_remembered_after_the_workers_are_gone(tmp_path):

@@ -49,8 +49,9 @@ def _hand_over(recording: Recording, loads: Loads, cost: Cost) -> str:
     assert cost.row.pool is not None
     pool = recording.resources.pools[cost.row.pool]
     calls = max(1, loads.calls[cost.row])
-    costs = [other for station in loads.stations for other in station.costs if other.row.pool is cost.row.pool]
-    moving, working = (sum(other.seconds for other in costs if other.hand_over is kind) for kind in (True, False))
+    costs = [(each, other) for each in loads.stations for other in each.costs if other.row.pool is cost.row.pool]
+    moving = sum(other.seconds for _, other in costs if other.hand_over)
+    working = max(each.busy(other) for each, other in costs if not other.hand_over)
     weight = f" ({size(pool.nbytes / calls)} come back)" if pool.nbytes else ""
     change = (
         "keep it in this process with map(fn, inline=True), or send and return less. Large NumPy arrays and tensors "
@@ -59,8 +60,8 @@ def _hand_over(recording: Recording, loads: Loads, cost: Cost) -> str:
         else "use a plain map, or batch first and let each call take a whole batch"
     )
     return (
-        f"Handing an item to the pool and back takes {duration(moving / calls)}{weight}, and the work on it "
-        f"{duration(working / calls)}: {change}."
+        f"Handing an item to the pool and back takes {duration(moving / calls)}{weight}, and the slowest function there "
+        f"{duration(working / calls)} of the pool's time: {change}."
     )
 
 
@@ -70,11 +71,11 @@ def _on_thread(cost: Cost, cause: Cause) -> str:
     if isinstance(stage, Map | Filter):
         if cause == "gil" and stage.inline:
             return "use workers, and take inline=True off it"
-        if cause == "gil" or stage.name != "map" or getattr(stage, "title", "") != "map":
-            return 'use workers, as in Loader(pipe, workers="auto")'
+        if cause == "gil" or getattr(stage, "title", "") != "map":
+            return _use_workers(cause)
         return "use threadpool_map" + (", or async_map" if cause == "waiting" else ", or workers")
     if row.last.indexed and not row.inputs:
-        return 'a dataset\'s look-ups run on workers, so use Loader(pipe, workers="auto")'
+        return _use_workers(cause)
     if isinstance(stage, Read):
         if cause == "waiting":
             return "read several files at once with interleave=, or keep local copies with cache_dir="
@@ -89,6 +90,12 @@ def _on_thread(cost: Cost, cause: Cause) -> str:
             f"a source is read by one thread, so let it yield only paths or keys, and do the rest in a {kind}{overlap}"
         )
     return f"it runs on one thread, so move its work on each item into a map before it, and use workers{overlap}"
+
+
+def _use_workers(cause: Cause) -> str:
+    if cause == "waiting":
+        return "use workers, as in Loader(pipe, workers=16). More of them than CPUs is fine for this"
+    return 'use workers, as in Loader(pipe, workers="auto")'
 
 
 def _on_pool(station: Station, cost: Cost, cause: Cause) -> str:
