@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from time import perf_counter, thread_time
 from typing import Literal, TypeAlias
 
 from feedline.insight.measuring.recording import Recording
@@ -14,8 +15,8 @@ from feedline.workers.cpus import usable_cpus
 
 Cause: TypeAlias = Literal["gil", "cpu", "waiting", "hand-over", "unknown"]
 
-_WAITS_BELOW = 0.15
-"""The CPU share under which a stage counts as waiting. It is low because a busy machine lowers every share."""
+_SURELY_WAITS_BELOW, _WAITS_BELOW = 0.02, 0.3
+_PROBE_SECONDS = 0.1
 _CHEAP_SECONDS = 3e-6
 """About the least that handing an item to a pool costs, so that no pool can help."""
 _CHEAPER = "make it cheaper, or keep its results with cached_map"
@@ -28,7 +29,7 @@ def advise(recording: Recording, loads: Loads, station: Station, cost: Cost) -> 
         return "hand-over", _hand_over(recording, loads, cost)
     cpu = cost.cpu_share
     gil = loads.gil_share(cost) if station.local else 0.0
-    cause: Cause = "gil" if gil > 0.5 else "waiting" if cpu < _WAITS_BELOW else "cpu"
+    cause: Cause = "gil" if gil > 0.5 else "waiting" if _waits(cpu) else "cpu"
     stage = cost.row.stages[0]
     subject = "This function" if isinstance(stage, Map | Filter) else "This stage"
     if station.pool is None and cause != "waiting" and (each := _per_item(recording, cost)) < _CHEAP_SECONDS:
@@ -39,6 +40,16 @@ def advise(recording: Recording, loads: Loads, station: Station, cost: Cost) -> 
         "cpu": f"{subject} computes" + (" with the GIL released" if station.local else " on workers"),
     }[cause]
     return cause, f"{finding}: {_on_pool(station, cost, cause) if station.pool else _on_thread(cost, cause)}."
+
+
+def _waits(cpu_share: float) -> bool:
+    """A busy machine lowers every share, so one in doubt is compared with that of a loop that never waits."""
+    if not _SURELY_WAITS_BELOW <= cpu_share < _WAITS_BELOW:
+        return cpu_share < _SURELY_WAITS_BELOW
+    began, cpu = perf_counter(), thread_time()
+    while (seconds := perf_counter() - began) < _PROBE_SECONDS:
+        pass
+    return cpu_share < _WAITS_BELOW * (thread_time() - cpu) / seconds
 
 
 def _per_item(recording: Recording, cost: Cost) -> float:
@@ -60,8 +71,8 @@ def _hand_over(recording: Recording, loads: Loads, cost: Cost) -> str:
         else "use a plain map, or batch first and let each call take a whole batch"
     )
     return (
-        f"Handing an item to the pool and back takes {duration(moving / calls)}{weight}, and the slowest function there "
-        f"{duration(working / calls)} of the pool's time: {change}."
+        f"Handing an item to the pool and back takes {duration(moving / calls)}{weight}, and the slowest function "
+        f"there {duration(working / calls)} of the pool's time: {change}."
     )
 
 
