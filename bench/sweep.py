@@ -4,10 +4,11 @@ python -m bench.sweep docs/images/sweep.png
 """
 
 import argparse
+import functools
+import itertools
 import statistics
 import time
 from collections import defaultdict
-from itertools import product
 
 from bench.workloads.tuning import FUNCTIONS, endless
 
@@ -26,19 +27,23 @@ def rate_over(seconds, run):
 
 def measure(seconds, rounds):
     rates = defaultdict(list)
-    for _, name, scheduled, workers in product(range(rounds), FUNCTIONS, SCHEDULED, WORKERS):
+    for _, name, scheduled, workers in itertools.product(range(rounds), FUNCTIONS, SCHEDULED, WORKERS):
         pipe = endless().threadpool_map(FUNCTIONS[name], scheduled_tasks=scheduled, max_workers=workers)
+        # The machine's speed drifts, so each setting is compared with a plain loop just before and after it.
+        plain = functools.partial(rate_over, seconds / 8, map(FUNCTIONS[name], itertools.count()))
+        before = plain()
         with iter(pipe) as run:
             rate_over(seconds / 2, run)  # threads start, and the kernel spreads them over the cores
-            rates[name, scheduled, workers].append(rate_over(seconds, run))
+            rate = rate_over(seconds, run)
+        rates[name, scheduled, workers].append(2 * rate / (before + plain()))
     return {setting: statistics.median(samples) for setting, samples in rates.items()}
 
 
 def print_table(rates):
     print("| Function | `scheduled_tasks` |", " | ".join(f"`max_workers={n}`" for n in WORKERS), "|")
     print("|---|" + "--:|" * (len(WORKERS) + 1))
-    for name, scheduled in product(FUNCTIONS, SCHEDULED):
-        cells = [f"{rates[name, scheduled, workers]:,.0f}" for workers in WORKERS]
+    for name, scheduled in itertools.product(FUNCTIONS, SCHEDULED):
+        cells = [f"{rates[name, scheduled, workers]:.1f}" for workers in WORKERS]
         print(f"| {name if scheduled == SCHEDULED[0] else ''} | {scheduled} |", " | ".join(cells), "|")
 
 
@@ -51,7 +56,7 @@ def draw(rates, path):
             axes.plot(WORKERS, [rates[name, scheduled, n] for n in WORKERS], "o-", color=colour, label=scheduled)
         axes.set_xscale("log", base=2)
         axes.set_xticks(WORKERS, map(str, WORKERS))
-        axes.set(title=name, xlabel="max_workers", ylabel="items/s", ylim=(0, 1.08 * axes.dataLim.y1))
+        axes.set(title=name, xlabel="max_workers", ylabel="rate over a plain loop", ylim=(0, 1.08 * axes.dataLim.y1))
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(title="scheduled_tasks", frameon=False)
     figure.savefig(path, dpi=110)
@@ -60,7 +65,7 @@ def draw(rates, path):
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__.splitlines()[0])
     parser.add_argument("plot", nargs="?", help="the picture to write")
-    parser.add_argument("--seconds", type=float, default=0.7, help="for each setting in each round")
+    parser.add_argument("--seconds", type=float, default=0.6, help="for each setting in each round")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     print_table(rates := measure(options.seconds, options.rounds))

@@ -147,7 +147,8 @@ class _Crew:
                 outcome = job.fn(payload, beacon)
                 ticket.seconds = time.perf_counter() - began
         except BaseException as error:
-            ticket.fail(error)
+            if not hand.dismissed:
+                ticket.fail(error)
         else:
             ticket.succeed(outcome)
         finally:
@@ -171,9 +172,8 @@ class _Crew:
             self._threads = [thread for thread in self._threads if thread is not hand.thread]
         if (pool := self._pool()) is not None:
             pool.restarts += 1
-        hand.dismissed = True
-        ticket.fail(lost)
         hand.dismiss()
+        ticket.fail(lost)
         self.hire(1)
 
     def dismiss(self) -> None:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 import os
 import threading
@@ -120,3 +121,44 @@ def test_closing_from_another_thread_ends_a_blocked_read():
 def test_bad_sizes_are_refused_when_the_pipe_is_built(options, error, message):
     with pytest.raises(error, match=message):
         fl.items([]).threadpool_map(abs, **options)
+
+
+def increment(box):
+    box[0] += 1
+    return box
+
+
+def boxes(count):
+    return fl.items(lambda: ([n] for n in range(count)))
+
+
+def test_a_function_that_works_in_place_runs_once_for_each_item_in_a_replay():
+    pipe = boxes(3000).threadpool_map(increment).shuffle(buffer_size=300)
+    with iter(pipe) as run:
+        head, state = list(itertools.islice(run, 2000)), run.state_dict()
+    resumed = fl.Loader(pipe)
+    resumed.load_state_dict(state)
+    assert head + list(resumed) == list(boxes(3000).map(increment).shuffle(buffer_size=300))
+
+
+@pytest.mark.parametrize("advance", [0, 12])
+def test_a_timeout_on_a_thread_runs_no_item_twice_and_a_skipped_item_causes_none(advance):
+    release, seen = threading.Event(), []
+
+    def hang_once(box):
+        if box[0] == 1010:
+            release.wait()
+        return increment(box)
+
+    loader = fl.Loader(boxes(1100).threadpool_map(hang_once, max_workers=1, scheduled_tasks=512), timeout=0.5)
+    run = iter(loader)
+    try:
+        seen += itertools.islice(run, 700)
+        loader.advance(advance and 300 + advance)
+        with contextlib.nullcontext() if advance else pytest.raises(fl.WorkerError, match="item 1,?010"):
+            for box in run:
+                seen.append(box)
+    finally:
+        release.set()
+        loader.close()
+    assert seen == [[n + 1] for n in ([*range(700), *range(1012, 1100)] if advance else range(1010))]

@@ -26,7 +26,9 @@ class Work(NamedTuple):
     """For each step, the key of its random numbers."""
     steps: int
     """How many steps to run. Items that are being skipped need only those that may drop them."""
-    pickled: bool = False
+    results: list[Any]
+    """Empty, and filled as the work goes on, so that a thread's results outlast its timeout."""
+    pickled: bool
     """The results will be pickled."""
 
 
@@ -82,7 +84,7 @@ class Kernel:
         if self._is_one_map and calls and work.members is None:
             return _map(calls[0][2], work, beacon)
         each, whole = calls[: self.batch_at], calls[self.batch_at :]
-        results = []
+        results = work.results
         for element, item in enumerate(work.items):
             beacon[0] = element
             if work.members is not None:
@@ -98,7 +100,7 @@ _Calls = list[tuple[int, Step, Callable[..., Any]]]
 
 def _map(call: Callable[..., Any], work: Work, beacon: MutableSequence[int]) -> list[Any]:
     """The usual case on threads, where the loop's own time is taken from the caller."""
-    results: list[Any] = []
+    results = work.results
     beacon[1] = 0
     for element, item in enumerate(work.items):
         beacon[0], beacon[2] = element, work.numbers[element]
@@ -112,7 +114,7 @@ def _map(call: Callable[..., Any], work: Work, beacon: MutableSequence[int]) -> 
 def _through_batch(
     calls: _Calls, batch: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int]
 ) -> Any:
-    results = []
+    results: list[Any] = []
     for item, number in zip(batch, numbers, strict=True):
         result = _through(calls, item, number, keys, beacon)
         if type(result) is Halt:

@@ -137,14 +137,14 @@ class _Errand:
                 return done
         return n
 
-    def send(self, items: list[Any], traces: list[Trace], end: int) -> Ticket:
+    def send(self, items: list[Any], traces: list[Trace], end: int, made: list[Any]) -> Ticket:
         members = None
         if self._batched:
             members = [[trace[0] for _, trace in batch] for batch in items]
             items = [[item for item, _ in batch] for batch in items]
         steps = self.deciding_steps if end <= self._unwanted_until else len(self._kernel.steps)
         pool, numbers = self.pool, [trace[0] for trace in traces]
-        return pool.submit(self._job, Work(items, numbers, members, self._keys, steps, pool.remote))
+        return pool.submit(self._job, Work(items, numbers, members, self._keys, steps, made, pool.remote))
 
     def receive(self, results: list[Any], items: list[Any], traces: list[Trace]) -> list[Any]:
         if Halt in map(type, results):

@@ -34,8 +34,8 @@ class Errand(Protocol):
     @property
     def tuner(self) -> Tuner | None: ...
 
-    def send(self, items: list[Any], traces: list[Trace], end: int) -> Ticket:
-        """Submit some items. `end` is the stream's count after the last."""
+    def send(self, items: list[Any], traces: list[Trace], end: int, made: list[Any]) -> Ticket:
+        """Submit some items. `end` is the stream's count after the last, and `made` gathers the results."""
 
     def receive(self, results: list[Any], items: list[Any], traces: list[Trace]) -> list[Any]: ...
 
@@ -43,11 +43,14 @@ class Errand(Protocol):
 
 
 class _Chunk:
-    __slots__ = ("before", "given", "haul", "results", "singly", "ticket")
+    __slots__ = ("before", "given", "haul", "made", "results", "sent_from", "singly", "ticket")
 
     def __init__(self, haul: Haul, before: Position) -> None:
         self.haul, self.before = haul, before
-        self.given = 0
+        self.given = self.sent_from = 0
+        self.made: list[Any] = []
+        """The results so far, on a pool in this process. There an item is never sent twice: the function may have
+        changed it in place."""
         self.singly = False
         """Its items go one at a time, to find the one that a failure of the whole was due to."""
         self.ticket: Ticket | None = None
@@ -109,15 +112,15 @@ class Window:
 
     def _send(self, chunk: _Chunk) -> None:
         haul, start = chunk.haul, chunk.given
-        chunk.ticket = None
+        chunk.ticket, chunk.sent_from, chunk.made = None, start, []
         if start < len(haul.items):
             end = start + 1 if chunk.singly else len(haul.items)
-            chunk.ticket = self._errand.send(haul.items[start:end], haul.traces[start:end], chunk.before.count + end)
+            items, traces = haul.items[start:end], haul.traces[start:end]
+            chunk.ticket = self._errand.send(items, traces, chunk.before.count + end, chunk.made)
         if self._stopped:
             raise FeedlineError(_CLOSED)
 
     def _receive(self, chunk: _Chunk) -> None:
-        haul = chunk.haul
         if chunk.ticket is None and not chunk.results:
             self._send(chunk)
         while (ticket := chunk.ticket) is not None:
@@ -125,30 +128,37 @@ class Window:
             try:
                 results = ticket.result()
             except Lost as lost:
-                self._narrow(chunk, lost)
-                self._send(chunk)
+                self._salvage(chunk, lost)
             except Cancelled:
                 raise FeedlineError(_CLOSED) from None
             else:
-                chunk.ticket, waited = None, perf_counter() - began
-                chunk.results.extend(
-                    self._errand.receive(results, haul.items[chunk.given :], haul.traces[chunk.given :])
-                )
                 self._sizer.observe(len(results), ticket, self._errand.pool)
                 if (tuner := self._errand.tuner) is not None:
-                    tuner.observe(len(results), ticket.seconds, waited)
+                    tuner.observe(len(results), ticket.seconds, perf_counter() - began)
+                self._accept(chunk, results)
 
-    def _narrow(self, chunk: _Chunk, lost: Lost) -> None:
+    def _accept(self, chunk: _Chunk, results: list[Any]) -> None:
+        haul, start = chunk.haul, chunk.given
+        chunk.ticket, chunk.made = None, []
+        wanted = results[start - chunk.sent_from :]
+        chunk.results.extend(self._errand.receive(wanted, haul.items[start:], haul.traces[start:]))
+
+    def _salvage(self, chunk: _Chunk, lost: Lost) -> None:
         """Cut a chunk off at the item to blame. Those before it are as good as they would be with no workers."""
-        haul = chunk.haul
-        if lost.element is None and not (lost.timed_out or chunk.singly) and len(haul.items) - chunk.given > 1:
+        haul, remote = chunk.haul, self._errand.pool.remote
+        at = chunk.sent_from + (lost.element or 0)
+        if lost.element is None and not (lost.timed_out or chunk.singly) and len(haul.items) - at > 1:
             chunk.singly = True
-            return
-        at = chunk.given + (lost.element or 0)
-        haul.error = self._errand.explain(lost, haul.items[at], haul.traces[at])
-        haul.after = None
-        self._in_flight -= len(haul.items) - at
-        del haul.items[at:]
+        elif chunk.sent_from + len(chunk.made) >= chunk.given:  # otherwise a skipped item is to blame
+            at = max(at, chunk.given)
+            haul.error = self._errand.explain(lost, haul.items[at], haul.traces[at])
+            haul.after = None
+            self._in_flight -= len(haul.items) - at
+            del haul.items[at:]
+            if not remote:
+                self._accept(chunk, chunk.made[: at - chunk.sent_from])
+                return
+        self._send(chunk)
 
     def _finish(self, chunk: _Chunk) -> None:
         """Take a chunk whose items have all been given out of the window, and meet what came after them."""
@@ -193,7 +203,7 @@ class Window:
                 if chunk.results:
                     chunk.results.popleft()
             self._current = chunk
-            if chunk.ticket is not None:
+            if chunk.ticket is not None and (self._errand.pool.remote or chunk.given == len(chunk.haul.items)):
                 # Sent again without the skipped items, any of which might be one that hangs or kills its worker.
                 chunk.ticket.cancel()
                 self._send(chunk)
