@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import pytest
@@ -65,3 +66,24 @@ def test_closing_stops_a_thread_that_searches_an_endless_pipe_in_vain():
     with iter(fl.items(range(5)).cycle().enumerate().filter(lambda pair: pair[0] == 0).prefetch(2)) as run:
         assert next(run) == (0, 0)
     assert set(threading.enumerate()) <= before
+
+
+def test_a_keyboard_interrupt_as_any_function_begins_leaves_no_thread_and_an_exact_state():
+    pipe, before = fl.items(range(6)).prefetch(2), set(threading.enumerate())
+    for calls in range(1, 16):
+        run, left = iter(pipe), [calls]
+        seen = [next(run)]
+
+        def interrupt(frame, event, argument, left=left):
+            left[0] -= 1
+            if left[0] == 0:
+                raise KeyboardInterrupt
+
+        tracer = sys.gettrace()
+        with pytest.raises(KeyboardInterrupt):
+            sys.settrace(interrupt)
+            seen.extend(run)
+        sys.settrace(tracer)
+        run.close()
+        assert seen + rest(pipe, run.state_dict()) == list(range(6))
+        assert set(threading.enumerate()) <= before

@@ -65,7 +65,9 @@ class _Reader:
         self._max_items, self._max_bytes = spec.buffer_size or sys.maxsize, spec.max_bytes
         self.held: deque[tuple[Haul, int]] = deque()
         self._nbytes = 0
-        self._changed = threading.Condition(threading.Lock())
+        # A condition's own `with` is Python code, where a KeyboardInterrupt would leave the lock held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._reached: tuple[Position, Trace] | None = None
         """Where the consumer stands, when the input is ahead of it."""
@@ -91,14 +93,14 @@ class _Reader:
         changed = self._changed
         try:
             while not self._exhausted:
-                with changed:
+                with self._lock:
                     changed.wait_for(lambda: self._stopped or self._should_pull())
                     if self._stopped:
                         return
                     self._pulling, demanded = True, self._waiting and self._demanded and not self.held
                 haul = Haul(self._input, 1, demanded=demanded)
                 size = size_of(haul.items) if self._max_bytes else 0
-                with changed:
+                with self._lock:
                     self.held.append((haul, size))
                     self._nbytes += size
                     self._pulling, self._congested, self._exhausted = False, haul.congested, haul.after is None
@@ -107,7 +109,7 @@ class _Reader:
         except BaseException as error:
             self._crash = error
         finally:
-            with changed:
+            with self._lock:
                 self._pulling, self._exhausted = False, True
                 changed.notify_all()
             if self._abandoned:
@@ -118,7 +120,7 @@ class _Reader:
             self._reached = self._input.position(), self._input.trace()
             self._thread = threading.Thread(target=self._read, name="feedline prefetch", daemon=True)
             self._thread.start()
-        with self._changed:
+        with self._lock:
             if not self.held:
                 self._waiting, self._demanded, self._paused = True, not reading.ahead, False
                 self._changed.notify_all()
@@ -153,7 +155,7 @@ class _Reader:
     def skip(self, n: int) -> int:
         if self._thread is None:
             return self._input.skip(n)
-        with self._changed:
+        with self._lock:
             self._paused = True
             self._changed.wait_for(lambda: not self._pulling or self._stopped)
         try:
@@ -167,22 +169,21 @@ class _Reader:
                 self._reached = self._input.position(), self._input.trace()
             return done
         finally:
-            with self._changed:
+            with self._lock:
                 self._paused = False
                 self._changed.notify_all()
 
     def interrupt(self) -> None:
         self._stopped = True
-        # A signal handler or the garbage collector may get here on a thread that holds the lock.
-        if self._changed.acquire(timeout=1):
+        if self._lock.acquire(timeout=1):  # In a forked child, its owner may be gone.
             self._changed.notify_all()
-            self._changed.release()
+            self._lock.release()
 
     def close(self) -> None:
         self.interrupt()
         self._input.ctx.interrupt()
         thread = self._thread
-        if thread is not None and thread is not threading.current_thread():
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
             thread.join(_JOIN_SECONDS)
         self.held.clear()
         # A thread that is stuck in a user's function cannot be stopped. It closes the input when it comes back.
