@@ -70,3 +70,11 @@ def test_the_parts_before_an_error_come_first(workers):
 def test_a_source_too_short_to_balance_is_split_after_it_expands():
     pipe = fl.items([8]).flatmap(range).batch(2)
     assert list(fl.Loader(pipe, lanes=4)) == [[0, 4], [1, 5], [2, 6], [3, 7]]
+
+
+def test_a_promised_length_follows_a_list_that_grows():
+    data = [1, 2]
+    loader = fl.Loader(fl.items(data).flatmap(lambda n: [n] * n, len_fn=lambda n: n))
+    assert (len(loader), list(loader)) == (3, [1, 2, 2])
+    data.append(1)
+    assert (list(loader), len(loader)) == ([1, 2, 2, 1], 4)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.core import checks
-from feedline.core.stage import ENDLESS, WHOLE, Stage, walk
+from feedline.core.stage import ENDLESS, WHOLE, Length, Stage, walk
 from feedline.run.alone import run_alone
 from feedline.stages.maps import Map
 from feedline.stages.shuffle import Permute, Shuffle
@@ -17,12 +17,19 @@ class Total:
 
     def __init__(self, plan: Stage, len_fn: Callable[[Any], int]) -> None:
         self._plan, self._len_fn = plan, len_fn
-        self.known: int | None = None
+        self._by_length: dict[Length, int] = {}
+
+    @property
+    def known(self) -> int | None:
+        """The total, if it has been added up since the source last changed its length."""
+        return self._by_length.get(self._plan.length(WHOLE)) if self._by_length else None
 
     def __call__(self) -> int | None:
-        if self.known is None and self._plan.length(WHOLE) not in (None, ENDLESS) and self._same_in_every_epoch():
+        length = self._plan.length(WHOLE)
+        if length not in (None, ENDLESS, *self._by_length) and self._same_in_every_epoch():
             with run_alone(self._plan) as run:
-                self.known = sum(checks.non_negative("The result of len_fn", self._len_fn(item)) for item in run)
+                total = sum(checks.non_negative("The result of len_fn", self._len_fn(item)) for item in run)
+            self._by_length = {length: total}
         return self.known
 
     def _same_in_every_epoch(self) -> bool:
