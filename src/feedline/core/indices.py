@@ -134,8 +134,10 @@ class _Walk:
         return self._steps[taken - 1] + 1 if taken else self._start
 
     def trace(self) -> Trace:
-        taken = len(self._indices) - length_hint(self._left)
-        return self._indices[taken - 1] if taken else -1, None
+        try:
+            return self._indices[-1 - length_hint(self._left)], None
+        except IndexError:  # Nothing has been taken yet.
+            return -1, None
 
     def skip(self, n: int) -> int:
         done = drain(self._left, n)
