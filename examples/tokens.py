@@ -1,7 +1,7 @@
 """Tokenize two kinds of text on workers, pack each into rows, mix them, stop, and resume with another mixture.
 
-Run it with `python tokens.py` wherever feedline and `tokenizers<1` are installed. It downloads GPT-2's tokenizer from the
-Hugging Face Hub. The text comes with Python: the reference manual that `help()` shows, and the standard library's code.
+Run it with `python tokens.py` wherever feedline and `tokenizers<1` are installed. It downloads GPT-2's tokenizer
+from the Hugging Face Hub. The text comes with Python: the manual that `help()` shows, and the standard library's code.
 """
 
 import json

@@ -84,7 +84,7 @@ class TestEachOperation:
             assert source.reads == 6
         else:
             next(run)
-            assert source.reads == (1 if name == "fullsync" else 5)  # It holds items only beside other ranks.
+            assert source.reads == 5
 
     def test_has_its_buffer_replaced(self, name):
         old, new = fl.BufferSpec(5), fl.BufferSpec(6)

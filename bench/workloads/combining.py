@@ -167,7 +167,7 @@ def tokenizing(bench: Bench) -> None:
             batches = list(loader)
         return sum(int((row["segment_ids"] > 0).sum()) for batch in batches for _, row in batch)
 
-    # The limit: two processes that hold the text, send back only counts, and take the longest first so as to end together.
+    # The limit: two processes that hold the text, send back only counts, and take the longest first, to end together.
     longest_first = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
     with fl.Loader(rows.batch(8), workers=2) as loader, multiprocessing.get_context("spawn").Pool(2, load_job) as pool:
         sides = {

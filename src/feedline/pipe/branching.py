@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
@@ -102,7 +102,7 @@ class Branching(PipeBase[T_co]):
                      total_length: int | None = ..., target: None = ...) -> list[Pipe[T_co]]: ...
     @overload
     def random_split(self, weights: Weights, seed: int = ..., key_fn: Callable[[T_co], Any] | None = ..., *,
-                     total_length: int | None = ..., target: Hashable) -> Pipe[T_co]: ...
+                     total_length: int | None = ..., target: str | int) -> Pipe[T_co]: ...
     # fmt: on
     def random_split(
         self,
@@ -111,7 +111,7 @@ class Branching(PipeBase[T_co]):
         key_fn: Callable[[T_co], Any] | None = None,
         *,
         total_length: int | None = None,
-        target: Hashable = None,
+        target: str | int | None = None,
     ) -> list[Pipe[T_co]] | Pipe[T_co]:
         """Give a pipe for each of `weights`, a list or a dict. Each record is in one of them, and always the same.
 

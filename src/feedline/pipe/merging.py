@@ -35,10 +35,7 @@ class Merging(PipeBase[T_co]):
         >>> list(fl.items("ab").concat(fl.items("c")))
         ['a', 'b', 'c']
         """
-        sources = self._with("concat", others)
-        # Joined one at a time, as in a loop, many pipes would nest deeper than Python's stack allows.
-        first = sources[0].sources if isinstance(sources[0], Concat) else sources[:1]
-        return self._of(Concat((*first, *sources[1:])))
+        return self._of(Concat(self._with("concat", others)))
 
     @overload
     def zip(self, other: Pipe[U], /) -> Pipe[tuple[T_co, U]]: ...

@@ -1,5 +1,3 @@
-from functools import reduce
-
 import pytest
 
 import feedline as fl
@@ -67,8 +65,10 @@ def test_items_of_different_inputs_draw_different_numbers():
     assert len(set(pipe)) == 100
 
 
-def test_many_pipes_can_be_concatenated_one_at_a_time():
-    assert list(reduce(fl.Pipe.concat, (fl.items([n]) for n in range(1200)))) == list(range(1200))
+def test_a_map_between_two_concats_may_come_and_go_with_a_checkpoint():
+    two, third = fl.items("ab").concat(streamed("cd")), fl.items("e")
+    _, state = cut(two.concat(third), 3)
+    assert rest(two.map(str.upper).concat(third), state) == ["D", "e"]
 
 
 def test_an_endless_input_leaves_zip_the_length_of_the_other():

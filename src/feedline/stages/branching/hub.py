@@ -243,7 +243,11 @@ class Hub:
 
     def mark(self, reader: Reader) -> dict[str, Any]:
         """The position before the branch's next item, and how far the input had been read for the consumer."""
-        reached = self._ledger.reached if self._ledger is not None else self._last
+        # Another thread may be halfway through queueing an item. `_last` is in every queue that it belongs in.
+        reached = self._last
+        if self._ledger is not None and reached is not None:
+            demanded = self._ledger.reached
+            reached = reached if demanded is not None and demanded[0] >= reached[0] else demanded
         if reader.last is not None and (reached is None or reached[0] < reader.last[0]):
             reached = reader.last
         if reached is None:

@@ -14,6 +14,8 @@ from feedline.core.stage import Unary, function_name
 from feedline.core.stream import Cursor
 from feedline.core.traces import blame, locate
 
+_FEW = 256
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GroupBy(Unary):
@@ -59,6 +61,13 @@ class _Groups(Backlog):
         self._groups: dict[Hashable, list[int]] = {}
         self._by_size: list[tuple[int, int, Any]] = []
         """A heap that is made when the buffer fills. Entries of groups that have grown or gone are left in it."""
+
+    @property
+    def oldest(self) -> int:
+        # A dict finds its first key by passing over those deleted, which is fast only while it is small.
+        if 0 < len(self.held) <= _FEW and self.read > self._oldest + _FEW // 4:
+            self._oldest = next(iter(self.held))
+        return super().oldest
 
     def _stretches(self) -> Iterator[Iterable[tuple[int, Any]]]:
         """The rest of the input with its indices, in stretches within which the buffer cannot fill."""
@@ -115,8 +124,9 @@ class _Groups(Backlog):
             else:
                 raise BufferError(
                     f"{stage.label} is full, and its largest group, with the key {key!r}, has {size:,} of the "
-                    f"{stage.guaranteed_group_size:,} items that it needs.\nRaise buffer_size (None removes the limit), "
-                    "lower guaranteed_group_size, or pass drop_remaining=True."
+                    f"{stage.guaranteed_group_size:,} items that it needs.\n"
+                    "Raise buffer_size (None removes the limit), lower guaranteed_group_size, or pass "
+                    "drop_remaining=True."
                 )
 
     def _largest(self) -> Any:

@@ -70,9 +70,12 @@ class Rows:
             # Cast for every row, so that a pad that does not fit is an error at the first row and not at the last.
             pad = self._filler("pad", self._pad, name, first)
             row[name] = np.concatenate([*parts, pad.repeat(spare, axis=0)] if spare else parts)
-        row["segment_ids"] = np.array([*range(1, len(lengths) + 1), 0], dtype=np.int32).repeat([*lengths, spare])
-        counting = self._counting
-        row["positions"] = np.concatenate([*(counting[:length] for length in lengths), np.zeros(spare, np.int32)])
+        row["segment_ids"] = ids = np.zeros(self._length, np.int32)
+        row["positions"] = positions = np.zeros(self._length, np.int32)
+        start = 0
+        for number, length in enumerate(lengths, 1):
+            span = slice(start, start := start + length)
+            ids[span], positions[span] = number, self._counting[:length]
         return row
 
 

@@ -55,4 +55,4 @@ class Inputs:
             stream.close()
 
     def mark(self) -> list[Position | None]:
-        return [stream and stream.position() for stream in self.streams]
+        return [None if stream is None else stream.position() for stream in self.streams]
