@@ -130,3 +130,8 @@ def test_losing_the_index_of_a_long_source_earns_a_warning(recwarn):
     lost.shuffle(buffer_size=10_000)
     fl.items(range(20_000)).shuffle().filter(bool).shuffle()
     assert not recwarn
+
+
+def test_an_endless_pipe_cannot_be_shuffled_whole():
+    with pytest.raises(ValueError, match="endless"):
+        fl.items("ab").cycle().shuffle(None)

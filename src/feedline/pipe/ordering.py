@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, UNBOUNDED_BUFFER, BufferSize, buffer_spec
-from feedline.core.stage import WHOLE, Stage
+from feedline.core.stage import ENDLESS, WHOLE, Stage
 from feedline.pipe.base import PipeBase, T_co
 from feedline.stages.cycle import Cycle
 from feedline.stages.prefetch import Prefetch
@@ -46,6 +46,11 @@ class Ordering(PipeBase[T_co]):
             return self._of(Permute(self._stage, seed))
         if buffer_size is DEFAULT_BUFFER:
             _warn_of_lost_index(self._stage)
+        if spec == UNBOUNDED_BUFFER and self._stage.length(WHOLE) == ENDLESS:
+            raise ValueError(
+                "shuffle(buffer_size=None) would read this endless pipe until memory runs out.\n"
+                "Shuffle before cycle(), or pass a buffer_size."
+            )
         return self._of(Shuffle(self._stage, seed, spec, checkpoint))
 
     def header(self, n: int) -> Pipe[T_co]:

@@ -30,10 +30,6 @@ class _Shuffle(Unary):
     def draws(self) -> bool:
         return True
 
-    @property
-    def label(self) -> str:
-        return f"shuffle({', '.join(f'{name}={value!r}' for name, value in self.shape().items())})"
-
     def shape(self) -> dict[str, Any]:
         return {} if self.seed is None else {"seed": self.seed}
 

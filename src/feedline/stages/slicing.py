@@ -11,7 +11,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Shift
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.stages.cycle import surely_endless
 from feedline.stages.maps import below_maps
@@ -131,7 +131,7 @@ class Enumerate(Unary):
             return Cursor(self._counted(stream, ctx.share), follows=stream)
         return Cursor(self._looked_up(stream, ctx.open(self.numbers)), follows=stream)
 
-    def _counted(self, stream: Stream, share: Share = WHOLE) -> Iterator[tuple[int, Any]]:
+    def _counted(self, stream: Stream, share: Share) -> Iterator[tuple[int, Any]]:
         count, lanes, offset = stream.count, share.lanes, self.start + share.lane - share.lanes
         for item in stream.items:
             yield count() * lanes + offset, item
