@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize, buffer_spec
 from feedline.core.skips import DEFAULT_MAX_SKIPS, OnError, skip_policy
+from feedline.core.stage import walk
 from feedline.io.cache.block import BlockStart, finish_block, open_block
 from feedline.io.cache.cached_function import CachedFunction
 from feedline.io.cache.maker import Checks
@@ -59,6 +60,12 @@ class Caching(PipeBase[T_co]):
         limit = None if max_bytes is None else checks.positive("max_bytes", max_bytes)
         store = Store(local_folder("directory", directory), limit)
         cached = CachedFunction(checks.function("fn", fn), store, _optional("key_fn", key_fn), version, allow_pickle)
+        for stage in walk(self._stage):
+            if isinstance(stage, Map) and isinstance(stage.fn, CachedFunction) and cached.clashes_with(stage.fn):
+                raise ValueError(
+                    f"{stage.label} at {stage.made_at} uses {store.directory} too, so each function could get the "
+                    "other's results.\nGive each one a folder or a version of its own."
+                )
         return self._of(with_policy(Map(self._stage, cached, "cached_map"), skip_policy(on_error, max_skips)))
 
     def on_disk_cache(

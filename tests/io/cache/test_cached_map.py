@@ -166,3 +166,10 @@ def test_a_folder_that_cannot_be_written_to_is_never_skipped_as_a_bad_item(tmp_p
     for pipe in fl.items([1]).cached_map(abs, taken, on_error="skip"), block:
         with pytest.raises(NotADirectoryError):
             list(pipe)
+
+
+def test_two_functions_in_one_pipe_share_a_folder_only_under_different_versions(tmp_path):
+    first = fl.items([2]).cached_map(abs, tmp_path)
+    with pytest.raises(ValueError, match="other's results"):
+        first.cached_map(str, tmp_path)
+    assert list(first.cached_map(str, tmp_path, version="text")) == ["2"]

@@ -28,6 +28,11 @@ class CachedFunction:
     def __name__(self) -> str:
         return function_name(self.fn)
 
+    def clashes_with(self, other: "CachedFunction") -> bool:
+        """Whether the two would keep different results under the same keys."""
+        same_folder = os.path.abspath(self.store.directory) == os.path.abspath(other.store.directory)
+        return same_folder and self.version == other.version and self.fn != other.fn
+
     def __call__(self, item: Any) -> Any:
         key = self._key(item)
         if (value := _unskippable(self._load, key)) is not _MISSING:
