@@ -47,9 +47,9 @@ endef
 	$(INSTALL) -e .
 	@touch $@
 
-.venv-soak/ready: pyproject.toml requirements/core-tests.txt
+.venv-soak/ready: pyproject.toml
 	$(new-environment)
-	$(INSTALL) -e . -r requirements/core-tests.txt
+	$(INSTALL) -e . psutil pytest
 	@touch $@
 
 .venv-dev/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/core-tests.txt
