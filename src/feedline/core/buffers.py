@@ -9,6 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+# A union written inside `isinstance` is built again on every call.
+_TEXT = (bytes, str, bytearray)
+_NUMBERS = (int, float)
+_COLLECTIONS = (list, tuple, set, frozenset, deque)
+
 
 def _limit(name: str, value: Any) -> int | None:
     if value is None:
@@ -63,16 +68,16 @@ def size_of(item: Any, _depth: int = 0) -> int:
     It decides the order of a shuffle with `max_bytes`, so it counts only what is the same in every process and Python
     release: the lengths of bytes and strings, the `nbytes` of arrays and tensors, and 8 for anything else.
     """
-    if isinstance(item, bytes | str | bytearray):
+    if isinstance(item, _TEXT):
         return len(item)
-    if isinstance(item, int | float) or item is None or _depth > 32:
+    if isinstance(item, _NUMBERS) or item is None or _depth > 32:
         return 8
-    if isinstance(item, list | tuple | set | frozenset | deque):
+    if isinstance(item, _COLLECTIONS):
         parts: Any = item
-    elif isinstance(item, Mapping):
+    elif isinstance(item, dict) or (not hasattr(type(item), "nbytes") and isinstance(item, Mapping)):
         parts = item.values()
     elif isinstance(nbytes := getattr(item, "nbytes", None), int):
-        if getattr(item, "dtype", None) != "O":
+        if getattr(getattr(item, "dtype", None), "kind", None) != "O":
             return nbytes
         parts = item.flat
     elif dataclasses.is_dataclass(item):
@@ -81,4 +86,7 @@ def size_of(item: Any, _depth: int = 0) -> int:
         return int(item.width * item.height * len(item.getbands()))
     else:
         return 8
-    return sum(size_of(part, _depth + 1) for part in parts)
+    total = 0
+    for part in parts:
+        total += size_of(part, _depth + 1)
+    return total
