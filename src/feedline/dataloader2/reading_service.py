@@ -176,6 +176,12 @@ class DistributedReadingService(ReadingServiceInterface):
         self._group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
         return datapipe
 
+    def finalize(self) -> None:
+        distributed = require("torch.distributed", "torch", "DistributedReadingService")
+        group, self._group = self._group, None
+        if group is not None and distributed.is_initialized():
+            distributed.destroy_process_group(group)
+
     def _configure(self, setup: Setup) -> None:
         setup.group, setup.timeout = self._group, self.timeout
 

@@ -59,6 +59,8 @@ class DataPipe:
     """What the two kinds of datapipe share."""
 
     functions: ClassVar[dict[str, Callable[..., Any]]]
+    getstate_hook: ClassVar[None] = None
+    """A ported `__getstate__` tests this."""
 
     @classmethod
     def register_function(cls, function_name: str, function: Callable[..., Any]) -> None:
@@ -231,6 +233,6 @@ def functional_datapipe(name: str, enable_df_api_tracing: bool = False) -> Calla
         if not isinstance(cls, type) or not issubclass(cls, IterDataPipe | MapDataPipe):
             raise TypeError(f"functional_datapipe is for subclasses of IterDataPipe and MapDataPipe, not for {cls!r}.")
         cls.register_datapipe_as_function(name, cls)
-        return cls  # type: ignore[return-value]
+        return cls
 
     return register

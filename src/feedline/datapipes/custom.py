@@ -126,8 +126,8 @@ class _Custom(Stage):
         return part.after(self)
 
     def _instance(self, ctx: Context) -> tuple[Any, list[_Tap]]:
-        """The object that one lane iterates for the life of the loader, and the taps that it reads."""
-        if not self.held and ctx.run.resources.get(self, lambda: ctx.lane) == ctx.lane:
+        """An object for one reader at a time, which lives as long as the loader, and the taps that it reads."""
+        if not self.held and next(ctx.run.resources.get(self, count)) == 0:
             return self.datapipe, []
         twin, taps = copy.copy(self.datapipe), [_Tap(held) for held in self.held]
         for name, value in vars(twin).items():
@@ -137,7 +137,9 @@ class _Custom(Stage):
         return twin, taps
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        instance, taps = ctx.run.resources.get((self, ctx.lane), lambda: self._instance(ctx))
+        idle: list[tuple[Any, list[_Tap]]] = ctx.run.resources.get((self, ctx.lane), list)
+        instance, taps = idle.pop() if idle else self._instance(ctx)
+        ctx.on_close(lambda: idle.append((instance, taps)))
         inner = {stage for source in self.sources for stage in walk(source) if stage is not source}
         for tap, source in zip(taps, self.sources, strict=True):
             # A fork must know all its readers from the start, and none that will never read.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -38,7 +39,17 @@ class Concater(_Several):
     ['a', 'b', 'c']
     """
 
-    _native = Pipe.concat
+    def _plan(self, plan: Planner) -> Pipe[Any]:
+        # Joined one at a time, as in a loop, many datapipes would nest deeper than Python's stack allows.
+        parts = deque(self.datapipes)
+        while type(first := parts[0]) is Concater:
+            parts.popleft()
+            parts.extendleft(reversed(first.datapipes))
+        return Pipe.concat(*map(plan, parts))
+
+    def __post_init__(self) -> None:
+        for source in self.datapipes:
+            Outline()(source)
 
 
 @functional_datapipe("zip")

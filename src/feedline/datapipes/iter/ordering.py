@@ -195,4 +195,4 @@ class Repeater(Planned[T_co]):
         return plan(self.source_datapipe).flatmap(partial(_repeated, self.times), inline=True)
 
     def __len__(self) -> int:
-        return self.times * len(self.source_datapipe)  # type: ignore[arg-type]
+        return self.times * len(self.source_datapipe)

@@ -40,7 +40,14 @@ class ShardingFilter(Planned[T_co]):
         count = checks.positive("num_of_instances", num_of_instances)
         if checks.non_negative("instance_id", instance_id) >= count:
             raise ValueError(f"instance_id must be below num_of_instances={count}, not {instance_id}.")
-        self._groups = {**(self._groups or {}), int(sharding_group): Share(instance_id, count)}
+        groups = {**(self._groups or {}), int(sharding_group): Share(instance_id, count)}
+        if len(groups) > 1 and _DEFAULT_GROUP in groups:
+            raise RuntimeError(
+                "This datapipe would be split twice: in the default sharding group, and in another.
+"
+                "Leave the call of apply_sharding out: torch's DataLoader makes it."
+            )
+        self._groups = groups
 
     @property
     def share(self) -> Share:

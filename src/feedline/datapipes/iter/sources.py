@@ -29,8 +29,8 @@ def copied(value: Any) -> Any:
         return value
 
 
-def _iterate_copy(iterable: Any) -> Iterator[Any]:
-    return iter(copied(iterable))
+def _iterate(deepcopy: bool, iterable: Iterable[Any]) -> Iterator[Any]:
+    return iter(copied(iterable) if deepcopy else iterable)
 
 
 @datapipe()
@@ -67,7 +67,7 @@ class IterableWrapper(Planned[T_co]):
         if has_state(data) and not looks_indexed(data):
             return self._keep(lambda: items(data), data)
         if not looks_indexed(data) or hasattr(data, "columns"):
-            return self._keep(lambda: items(partial(_iterate_copy if self.deepcopy else iter, data)), data)
+            return self._keep(lambda: items(partial(_iterate, self.deepcopy, data)), data)
         if not self.deepcopy or isinstance(data, range | str | bytes):
             return items(data)
         if not isinstance(data, Sequence) and not hasattr(data, "dtype"):
@@ -126,7 +126,7 @@ class Sampler(Planned[Any]):
 
     def _made(self) -> Any:
         if self.sampler is None:
-            return range(len(self.datapipe))  # type: ignore[arg-type]
+            return range(len(self.datapipe))
         arguments, options = self.sampler_args or (), self.sampler_kwargs or {}
         return self._keep(lambda: self.sampler(*arguments, data_source=self.datapipe, **options))
 
