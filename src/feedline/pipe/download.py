@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from feedline.io.cache.downloads import Downloader, file_names, unpacked_name
+from feedline.io.cache.downloads import Download, Downloader, file_names, unpacked_name
 from feedline.io.cache.store import local_folder
 from feedline.io.listing import expand_braces
 from feedline.io.remote import is_url, redact
 from feedline.pipe.base import pipe_of
 from feedline.stages.flatten import Flatten
-from feedline.stages.maps import Map
 from feedline.stages.sources import Indexed
 
 if TYPE_CHECKING:
@@ -54,7 +53,7 @@ def download(
     by_name = dict(zip(names, expanded, strict=True))
     downloader = Downloader(local_folder("directory", directory), by_name, hashes, storage_options, progress)
     fn = downloader.extract if extract else downloader.fetch
-    paths = Map(Indexed(tuple(names)), fn, "download", inline=True)
+    paths = Download(Indexed(tuple(names)), fn, "download", inline=True)
     return pipe_of(Flatten(paths, title="download") if extract else paths)
 
 

@@ -202,3 +202,12 @@ def test_a_record_of_the_first_format_is_still_read(samples, tmp_path):
     assert contents(fl.download("memory://gone/a.txt", tmp_path / "data"), tmp_path) == [("data/a.txt", b"kept\n")]
     with pytest.raises(fl.FeedlineError, match="another URL"):
         list(fl.download("memory://other/a.txt", tmp_path / "data"))
+
+
+def test_closing_a_loader_breaks_off_a_download_and_keeps_no_part_of_it(server, tmp_path):
+    url = server.put("/big", bytes(1000), ("stall", 10))
+    with fl.Loader(fl.items([0]).concat(fl.download(url, tmp_path)), prefetch=2) as loader:
+        run = iter(loader)
+        assert next(run) == 0
+        assert server.stalled.wait(30)
+    assert os.listdir(tmp_path) == []

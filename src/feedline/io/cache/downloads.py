@@ -7,17 +7,22 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import wraps
 from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.progress import progress_bar
+from feedline.core.stream import Cursor
 from feedline.io.cache.atomic import atomic_write
 from feedline.io.cache.claim import beside
 from feedline.io.cache.entry import Digest, Draft, making, read_manifest
 from feedline.io.remote import identity, redact
+from feedline.io.remote.endpoint import Cancellation, Cancelled
+from feedline.stages.maps import Map
 
 FORMAT = 1
 
@@ -60,6 +65,24 @@ def _source(url: str) -> str:
     return hashlib.sha256(identity(url).encode()).hexdigest()
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Download(Map):
+    """Maps a method of `Downloader`, and breaks it off when the run closes."""
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        cancellation = Cancellation()
+        ctx.on_interrupt(cancellation.cancel)
+
+        @wraps(self.fn)
+        def call(name: str) -> Any:
+            try:
+                return self.fn(name, cancellation)
+            except Cancelled:
+                raise FeedlineError("The run was closed while it was being read.") from None
+
+        return Map.open(replace(self, fn=call), ctx, mark)
+
+
 @dataclass(frozen=True)
 class Downloader:
     """Takes a file's name, so that URLs, which may be signed, never travel as items."""
@@ -70,14 +93,14 @@ class Downloader:
     storage_options: Mapping[str, Any] | None = field(repr=False)
     progress: bool
 
-    def fetch(self, name: str) -> str:
-        self._verified(name)
+    def fetch(self, name: str, cancellation: Cancellation) -> str:
+        self._verified(name, cancellation)
         return os.path.join(self.directory, name)
 
-    def extract(self, name: str) -> list[str]:
+    def extract(self, name: str, cancellation: Cancellation) -> list[str]:
         from feedline.io.cache.extraction import extract
 
-        archive, sha256 = os.path.join(self.directory, name), self._verified(name).sha256
+        archive, sha256 = os.path.join(self.directory, name), self._verified(name, cancellation).sha256
         key = f"{archive}.extracted"
 
         def extracted() -> list[str] | None:
@@ -85,19 +108,19 @@ class Downloader:
             return manifest.paths if manifest and manifest.whole and manifest.note == sha256 else None
 
         if (paths := extracted()) is None:
-            with making(key, _PATIENCE) as draft:
+            with making(key, _PATIENCE, cancellation.sleep) as draft:
                 if (paths := extracted()) is None:
                     packed = extract(archive, os.path.join(self.directory, unpacked_name(name)), draft)
                     paths = draft.commit(sha256) if packed else [archive]
         return sorted(paths)
 
-    def _verified(self, name: str) -> _Record:
+    def _verified(self, name: str, cancellation: Cancellation) -> _Record:
         path = os.path.join(self.directory, name)
         if (record := self._current(name, path)) is not None:
             return record
-        with making(path, _PATIENCE, lock="download.lock") as draft:
+        with making(path, _PATIENCE, cancellation.sleep, lock="download.lock") as draft:
             if (record := self._current(name, path)) is None:
-                sha256 = self._adopt(name, path, draft) or self._download(name, path, draft)
+                sha256 = self._adopt(name, path, draft) or self._download(name, path, draft, cancellation)
                 status = os.stat(path)
                 record = _Record(FORMAT, _source(self.urls[name]), sha256, status.st_size, status.st_mtime_ns)
                 with atomic_write(beside(path, "download")) as file:
@@ -135,13 +158,12 @@ class Downloader:
         expected = self.hashes.get(name, record and record.sha256)
         return hasher.hexdigest() if expected in (None, hasher.hexdigest()) else None
 
-    def _download(self, name: str, path: str, draft: Draft) -> str:
-        from feedline.io.remote.endpoint import Cancellation
+    def _download(self, name: str, path: str, draft: Draft, cancellation: Cancellation) -> str:
         from feedline.io.remote.transfer import Transfer
 
         transfer = Transfer(self.urls[name], self.storage_options)
         digest = Digest("sha256", self.hashes.get(name))
-        with closing(transfer.chunks(0, Cancellation())) as chunks:
+        with closing(transfer.chunks(0, cancellation)) as chunks:
             first = next(chunks)  # The size is known once the server has answered.
             with progress_bar(name, transfer.info.size, in_bytes=True, show=self.progress) as show:
                 sha256 = draft.add(path, _counted(chain([first], chunks), show), digest, transfer.name)

@@ -42,7 +42,7 @@ class Cancellation:
 
     def __init__(self) -> None:
         self._event = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may cancel the thread that it has interrupted.
         self._interrupts: list[Callable[[], object]] = []
 
     def cancel(self) -> None:
