@@ -43,8 +43,7 @@ class ShardingFilter(Planned[T_co]):
         groups = {**(self._groups or {}), int(sharding_group): Share(instance_id, count)}
         if len(groups) > 1 and _DEFAULT_GROUP in groups:
             raise RuntimeError(
-                "This datapipe would be split twice: in the default sharding group, and in another.
-"
+                "This datapipe would be split twice: in the default sharding group, and in another.\n"
                 "Leave the call of apply_sharding out: torch's DataLoader makes it."
             )
         self._groups = groups
