@@ -5,7 +5,7 @@ from collections.abc import Sized
 from itertools import islice
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import feedline as fl
@@ -53,6 +53,18 @@ def test_workers_share_one_file_without_duplicates(lines):
     assert sorted(read(dataset, 3)) == list(range(40))
 
 
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_source_that_would_split_itself_over_workers_is_not_split_twice(prefetch):
+    def generate():
+        info = get_worker_info()
+        yield from range(12) if info is None else range(info.id, 12, info.num_workers)
+
+    pipe = fl.items(generate).cycle(2)
+    loader = read(as_dataset(pipe.prefetch(2) if prefetch else pipe), 2, persistent_workers=True)
+    next(iter(loader))
+    assert sorted(loader) == sorted([*range(12)] * 2)
+
+
 def test_set_epoch_reaches_persistent_workers():
     pipe = fl.items(range(12)).shuffle()
     dataset, expected = copy.deepcopy(as_dataset(pipe, seed=3)), fl.Loader(pipe, seed=3)
@@ -87,7 +99,7 @@ def test_ranks_times_workers_give_every_line_once(lines, on_rank):
 def test_ranks_that_could_fall_out_of_step_in_workers_are_refused(lines, on_rank):
     on_rank(0, 2)
     with pytest.raises(fl.FeedlineError, match="cannot from a DataLoader's workers"):
-        list(read(as_dataset(lines, split_ranks=True), 1))
+        list(read(as_dataset(lines, split_ranks=True), 1, feedline.torch.DataLoader))
 
 
 def test_a_pickled_dataset_keeps_its_lambdas_and_its_rank(on_rank):

@@ -47,7 +47,7 @@ class Devices(PipeBase[T_co]):
         move = ToDevice(with_index(device))
         return self._of(Prefetch(Map(self._stage, move, "to_device", inline=True), buffer_spec(depth, "depth")))
 
-    def fullsync(self, timeout: float = DEFAULT_TIMEOUT, *, buffer_size: BufferSize = DEFAULT_LOOKAHEAD) -> Pipe[T_co]:
+    def fullsync(self, timeout: float = DEFAULT_TIMEOUT, *, depth: BufferSize = DEFAULT_LOOKAHEAD) -> Pipe[T_co]:
         """End on all ranks as soon as one runs out or fails, for ranks that each bring data of their own.
 
         A `Loader` that splits the pipe over ranks does this anyway, and only takes the two settings from here. In a
@@ -58,6 +58,6 @@ class Devices(PipeBase[T_co]):
 
         Args:
             timeout: The seconds to wait for the other ranks.
-            buffer_size: How far to read ahead, so that one exchange between the ranks serves many steps.
+            depth: How far to read ahead, so that one exchange between the ranks serves many steps.
         """
-        return self._of(FullSync(self._stage, checks.seconds("timeout", timeout), buffer_spec(buffer_size)))
+        return self._of(FullSync(self._stage, checks.seconds("timeout", timeout), buffer_spec(depth, "depth")))

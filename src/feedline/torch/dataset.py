@@ -20,8 +20,17 @@ from feedline.run.lanes.split import Split
 from feedline.stages.batch import Batch
 from feedline.stages.sharding import ShardingFilter
 from feedline.stages.slicing import Header
+from feedline.stages.sources import Streamed
+from feedline.torch.worker import swap_worker_info
 
 T = TypeVar("T")
+
+_hidden: list[Any] = []
+"""The worker's info, while a pass keeps it from the sources."""
+
+
+def _this_worker() -> Any:
+    return _hidden[0] if _hidden else get_worker_info()
 
 
 def as_dataset(
@@ -81,7 +90,7 @@ class PipeDataset(IterableDataset[T]):
         self._epoch.share_memory_()  # type: ignore[no-untyped-call]
 
     def __iter__(self) -> Iterator[T]:
-        info = get_worker_info()
+        info = _this_worker()
         key = (*self._rank(), *((0, 0) if info is None else (info.id, info.num_workers)))
         loader = self._idle.pop(key, None) or self._loader(*key)
         loader.set_epoch(int(self._epoch))
@@ -91,9 +100,9 @@ class PipeDataset(IterableDataset[T]):
         plan = self._pipe._stage
         length, level = plan.length(WHOLE), world_size > 1 and self._uneven == "drop"
         synced = any(isinstance(stage, FullSync) for stage in walk(plan)) and find_place()[1] > 1
-        if workers and length is None and (level or synced):
+        if workers and (synced or (level and length is None)):
             raise FeedlineError(
-                "This pipe's length is not known, so its ranks have to agree on where the epoch ends, and cannot from "
+                "The ranks have to agree on where this pipe ends, as it has no length or a fullsync(), and cannot from "
                 "a DataLoader's workers.\nUse feedline.Loader(pipe, workers=...), or num_workers=0, or give the pipe a "
                 'length or cycle(). Ranks that need not stay in step can pass uneven="keep".'
             )
@@ -143,17 +152,27 @@ class _Pass(Iterator[T]):
         self._loader: Loader[T] | None = loader
         self._idle, self._key = idle, key
         self._run: Iterator[T] | None = None
+        stages = list(walk(loader._stage))
+        # A streamed source that saw the worker would take its own part of the data, and we a part of that.
+        self._hidden = _this_worker() if any(isinstance(stage, Streamed) for stage in stages) else None
+        self._read_between_items = any(stage.reads_in_background for stage in stages)
 
     def __next__(self) -> T:
         if self._loader is None:
             raise StopIteration
-        if self._run is None:
-            self._run = iter(self._loader)
+        if self._hidden is not None:
+            _hidden[:] = [self._hidden]
+            swap_worker_info(None)
         try:
+            if self._run is None:
+                self._run = iter(self._loader)
             return next(self._run)
         except StopIteration:
             self._idle[self._key], self._loader = self._loader, None
             raise
+        finally:
+            if self._hidden is not None and not (self._read_between_items and self._loader):
+                swap_worker_info(_hidden.pop() if _hidden else self._hidden)
 
     def state_dict(self) -> dict[str, Any]:
         # As text, since StatefulDataLoader flattens nested dicts and loses the empty ones.

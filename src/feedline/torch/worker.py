@@ -37,12 +37,19 @@ class NumberedProcesses:
         return ProcessPool(self.size, timeout, self.start_method, note_identity)
 
 
+def swap_worker_info(info: Any) -> Any:
+    """Set what `get_worker_info()` gives, and return what it gave."""
+    before, torch_worker._worker_info = torch_worker._worker_info, info
+    return before
+
+
 def become_worker(dataset: Any, init: Callable[[int], object] | None, seeds: Sequence[int], epoch: int) -> None:
     worker_id, size = _identity
     torch.set_num_threads(1)
     seed_each(seeds, "worker", worker_id, epoch)
-    info = torch_worker.WorkerInfo(id=worker_id, num_workers=size, seed=torch.initial_seed(), dataset=dataset)
-    torch_worker._worker_info = info
+    swap_worker_info(
+        torch_worker.WorkerInfo(id=worker_id, num_workers=size, seed=torch.initial_seed(), dataset=dataset)
+    )
     _collate_in_private_memory()
     if init is not None:
         init(worker_id)
@@ -55,10 +62,10 @@ def _collate_in_private_memory() -> None:
     stack = default_collate_fn_map[torch.Tensor]
 
     def collate(batch: Any, **options: Any) -> Any:
-        info, torch_worker._worker_info = torch_worker._worker_info, None
+        info = swap_worker_info(None)
         try:
             return stack(batch, **options)
         finally:
-            torch_worker._worker_info = info
+            swap_worker_info(info)
 
     default_collate_fn_map[torch.Tensor] = collate

@@ -66,7 +66,7 @@ def test_duplicates_and_order_do_not_matter_and_merging_twice_changes_nothing():
 @pytest.mark.parametrize(
     ("states", "message"),
     [
-        (lambda: [], "no states"),
+        (list, "no states"),
         (lambda: states_after(1, 4)[:2], "rank 2, 3 of 4 is missing"),
         (lambda: [states_after(1)[0], states_after(2)[1]], "step 1 of epoch 0, and rank 1 at step 2"),
         (lambda: [*states_after(1), states_after(2)[1]], "Two states of rank 1"),

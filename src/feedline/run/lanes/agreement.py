@@ -229,6 +229,10 @@ class Agreement:
         try:
             return call.answers.get(timeout=self._peers.timeout)
         except queue.Empty:
+            # The line answers once it has withdrawn from a rendezvous, where it would catch the others' next pass.
+            call.leave()
+            with contextlib.suppress(queue.Empty):
+                call.answers.get(timeout=min(self._peers.timeout + 1, _TALLY_SECONDS))
             raise FeedlineError(
                 f"Rank {self._peers.group.rank()} of {self._peers.group.size()} waited {self._peers.timeout:g} s for "
                 "the other ranks to say whether they have another item.\n"

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 NEVER = 2**62
@@ -21,6 +22,9 @@ NEVER = 2**62
 _PATIENCE = timedelta(days=365)
 _CONNECTING = timedelta(minutes=10)
 _CLOSING_SECONDS = 1.0
+
+_connecting = threading.Lock()
+"""Keeps a rank from being counted twice at a rendezvous."""
 
 
 class Answer(NamedTuple):
@@ -89,7 +93,7 @@ class Line:
         self._gloo = None
 
     def _talk(self, call: Call) -> None:
-        exchange: Callable[[list[int]], list[int]] = lambda values: self._first_exchange(call, values)  # noqa: E731
+        exchange: Callable[[list[int]], list[int]] = partial(self._first_exchange, call)
         while isinstance(request := call.requests.get(), list):
             left, *least = exchange([NEVER, *request])
             exchange = self._reduce
@@ -110,7 +114,8 @@ class Line:
             except RuntimeError:
                 # Another rank has closed its loader since the last pass, and now waits on a new line.
                 self._gloo = None
-        self._connect(call)
+        with _connecting:
+            self._connect(call)
         return self._reduce(values)
 
     def _connect(self, call: Call) -> None:
@@ -122,7 +127,7 @@ class Line:
         arrivals = f"{name}/arrivals"
         store.add(arrivals, 1)
         # gloo's own rendezvous could not be given up, and would keep the trainer from using the store meanwhile.
-        _poll(lambda: call.left or store.add(arrivals, 0) == self._size, 0.25)
+        _poll(lambda: call.left or store.add(arrivals, 0) >= self._size, 0.1)
         if store.add(arrivals, 0) < self._size:
             if store.add(arrivals, -1) < self._size - 1:
                 raise ConnectionError("The pass ended before all the ranks had come.")

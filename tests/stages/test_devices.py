@@ -1,0 +1,62 @@
+"""What can be checked without a GPU. The `meta` device shows which tensors were moved."""
+
+import threading
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+import feedline as fl
+from feedline.stages import devices
+from feedline.testing import check_pipe
+
+Pair = namedtuple("Pair", "x y")
+
+
+@dataclass(frozen=True)
+class Sample:
+    x: object
+    name: str
+
+
+def test_tensors_and_numeric_arrays_move_wherever_they_are_nested():
+    words = np.array(["a"])
+    frozen = np.frombuffer(b"\0\0\0\1", ">i4")
+    item = {"pair": Pair(torch.ones(2), [frozen]), "sample": Sample((np.ones(3)[::-1],), "n"), "words": words}
+    (moved,) = fl.items([item]).to_device("meta")
+    tensors = [moved["pair"].x, moved["pair"].y[0], moved["sample"].x[0]]
+    assert [(tensor.device.type, *tensor.shape) for tensor in tensors] == [("meta", 2), ("meta", 1), ("meta", 3)]
+    assert (moved["words"] is words, moved["sample"].name) == (True, "n")
+    assert (item["pair"].x.device.type, type(item["sample"].x[0])) == ("cpu", np.ndarray)
+
+
+def test_an_object_with_its_own_to_is_moved_off_the_consumers_thread_and_stays_out_of_workers():
+    class Graph:
+        def to(self, device):
+            return str(device), threading.current_thread().name
+
+    with fl.Loader(fl.items([Graph()]).to_device("cpu"), workers=1, prefetch=0) as loader:
+        assert list(loader) == [("cpu", "feedline prefetch")]
+
+
+@pytest.mark.parametrize("stage", [lambda pipe: pipe.pin_memory(), lambda pipe: pipe.to_device("cuda:0")])
+def test_without_a_gpu_items_pass_through_with_one_warning(stage, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    devices._say_once.cache_clear()
+    arrays = [np.ones(1), np.ones(2)]
+    with pytest.warns(UserWarning, match="found no GPU") as caught:
+        passes = [list(stage(fl.items(arrays))) for _ in range(2)]
+    assert len(caught) == 1
+    assert all(given is array for items in passes for given, array in zip(items, arrays, strict=True))
+
+
+def test_moving_keeps_the_length_and_the_checkpoint():
+    batches = check_pipe(fl.items(range(7)).batch(2).collate().to_device("cpu"), workers=0)
+    assert [batch.tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5], [6]]
+
+
+def test_an_unknown_device_is_refused_when_the_pipe_is_built():
+    with pytest.raises(ValueError, match="device must be"):
+        fl.items([1]).to_device("gpu")
