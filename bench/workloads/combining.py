@@ -40,7 +40,7 @@ def with_datapipes(job, n):
 
 
 def against_datapipes(bench, job):
-    n = bench.size(64_000)
+    n = bench.size(48_000, quick=3200)
     sides = {"feedline": lambda: job(fl.items(range(n)), n), "DataPipes": on_torchdata_09(with_datapipes, job, n)}
     bench.race(sides).rate("feedline", "DataPipes", at_least=5)
 
@@ -73,13 +73,16 @@ def same(x):
     return x
 
 
+def joined(numbers, size):
+    """Every other key is sought far ahead, and the rest have been waiting."""
+    return numbers.zip_with_iter(numbers, lambda x: x if x & 1 else x + size // 4 * 2, same, buffer_size=size)
+
+
 # Each keeps its buffer well filled. `numbers` is endless, so what is timed is the steady state.
 HOLDING = {
     "fork": lambda numbers, size: lagging(numbers.fork(2, size), size),
     "demux": lambda numbers, size: lagging(numbers.demux(2, parity, buffer_size=size), size),
-    "zip_with_iter": lambda numbers, size: numbers.zip_with_iter(
-        numbers, lambda x: x ^ size // 2, same, buffer_size=size
-    ),
+    "zip_with_iter": joined,
     "groupby": lambda numbers, size: numbers.groupby(same, buffer_size=size),
     "shuffle": lambda numbers, size: numbers.shuffle(size),
 }
