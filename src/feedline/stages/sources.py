@@ -200,7 +200,7 @@ class _Reading:
         if not has_state(data):
             self._check_reuse(iterator)
         if iterator is not data and isinstance(generator := iterator, GeneratorType):
-            ctx.on_close(lambda: generator.gi_running or generator.close())
+            ctx.on_close(lambda: None if generator.gi_running else generator.close())
         # Calling `iter` on it a second time, as a loop would, might rewind it.
         iterator = map(next, repeat(iterator))
         self._iterator = iterator = self._seeded(iterator) if stage.seeded else iterator
