@@ -57,6 +57,13 @@ def test_the_wait_share_tells_a_slow_loader_from_a_slow_trainer():
     assert slow_trainer.stats()["wait_share"] < 0.2
 
 
+def test_the_wait_share_sees_rare_stalls_in_a_fast_loop():
+    loader = fl.Loader(fl.items(range(30_000)).map(lambda n: nap(n) if n % 1501 == 1000 else n))
+    for _ in loader:
+        pass
+    assert loader.stats()["wait_share"] > 0.6
+
+
 def test_skips_go_on_through_a_checkpoint():
     pipe = fl.items([0, 1, 0, 2, 0]).map(lambda n: 1 / n, on_error="skip")
     first, second = fl.Loader(pipe), fl.Loader(pipe)

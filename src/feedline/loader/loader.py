@@ -99,7 +99,6 @@ class Loader(Generic[T_co]):
         self._run: weakref.ref[Run[T_co]] | None = None
         self._advanced: tuple[Run[T_co], int] | None = None
         """A run that `advance` has moved, and its count then. The next `iter` takes it up if it has not been read."""
-        self._observer: Any = None
 
     def _compile(self, layout: Layout) -> Compiled:
         return compile_plan(self._stage, layout, self._workers, self._prefetch)
@@ -161,7 +160,7 @@ class Loader(Generic[T_co]):
     def _begin(self, owner: object) -> Run[T_co]:
         start = self._start
         assert start is not None
-        run = Pass(start["seed"], start["epoch"], self._resources, self._timeout, observer=self._observer)
+        run = Pass(start["seed"], start["epoch"], self._resources, self._timeout)
         driver = Driver(self._compiled, start, run)
         driver.on_end.append(_end_failed_workers)
         self._meter.watch(driver)

@@ -47,7 +47,7 @@ class Driver:
         """Items handed over or advanced past in this epoch, those before a restore included."""
         self.advanced = 0
         self.waited = 0.0
-        """Seconds that the consumer spent waiting. In loops faster than a mark's spacing it is a sample, scaled up."""
+        """Seconds that the consumer spent waiting. Its steps are more even than its waits, so those are sampled."""
         self.finished = self.closed = False
         self.failure: BaseException | None = None
         self.on_mark: Callable[[Driver], object] | None = None
@@ -79,24 +79,24 @@ class Driver:
     def items(self) -> Generator[Any]:
         try:
             yield  # Entered at once, so that dropping a run that was never read still cleans up.
-            began = asked = perf_counter()
+            began, step = perf_counter(), 0.0
             root = self._open()
             items, spacing = root.items, 1
             most = 1 if self.compiled.layout.exact or self.run.exact else _MOST_BETWEEN_MARKS
             while not self.closed and (item := next(items, _END)) is not _END:
                 position, now = root.position(), perf_counter()
-                self.waited += min((now - asked) * spacing, now - began)
+                self.waited += max(0.0, now - began - step * spacing)
                 fit = int(spacing * _MARK_SECONDS / max(now - began, 1e-9))
                 spacing, began = max(1, min(fit, 2 * spacing, most)), now
                 if self.on_mark is not None:
                     self.on_mark(self)
                 self._position, self.count = position, position.count
                 yield item
+                step = perf_counter() - now
                 for item in islice(items, spacing - 1):
                     self.count += 1
                     yield item
                 del item
-                asked = perf_counter()
             self.finished |= not self.closed
         except GeneratorExit:
             raise
