@@ -16,8 +16,9 @@ from feedline.core.traces import Trace, blame, locate, witness
 from feedline.stages.branching.junction import Junction
 from feedline.stages.branching.ledger import Entry, Ledger
 from feedline.stages.branching.limit import Limit, Queue
+from feedline.stages.branching.turn import Turn
 
-_ANCHOR_EVERY = 64
+_ANCHOR_EVERY = 128
 _CLOSED = "The run was closed while it was being read."
 
 
@@ -52,7 +53,7 @@ class Hub:
         self._weighs = junction.buffer.max_bytes is not None
         self._ctx = context()
         self._run = self._ctx.run
-        self._lock, self._seating = threading.Lock(), threading.RLock()
+        self._turn, self._seating = Turn(), threading.RLock()
         self._opener: int | None = threading.get_ident()
         self._readers: list[Reader] = []
         self._owners: dict[Any, Sequence[Reader]] = {}
@@ -109,7 +110,7 @@ class Hub:
         self._readers, self._owners = readers, owners
 
     def _catch_up(self) -> None:
-        with self._lock:
+        with self._turn:
             while not self._done and self._read < self._read_before:
                 self._pull(None)
         if self._ledger is not None:
@@ -121,12 +122,12 @@ class Hub:
         view, classify, waiting = self._junction.view(reader.branch), self._classify, reader.waiting
         source, trace, state, weighs = self._input.items, self._input.trace, reading, self._weighs
         owners: Sequence[Reader]
-        acquire, release = self._lock.acquire, self._lock.release
+        take_turn, give_turn = self._turn.take, self._turn.give
         while True:
             if state.effects is not None and self._ledger is None:
                 self._open_ledger()
             while not waiting:
-                acquire()
+                take_turn()
                 try:
                     if waiting:
                         break
@@ -153,7 +154,7 @@ class Hub:
                     except BaseException as error:
                         self._stop(error)
                 finally:
-                    release()
+                    give_turn(None)
             reader.last = entry = waiting.popleft()
             if weighs:
                 reader.bytes_taken += entry[3]
@@ -177,7 +178,7 @@ class Hub:
         return blame(error, self._junction.label, locate(entry[1], entry[4]))
 
     def _open_ledger(self) -> None:
-        with self._lock:
+        with self._turn:
             self._ledger = self._ledger or Ledger(self._junction, self._run, self._readers, self._last)
             self._plain_until = 0
 

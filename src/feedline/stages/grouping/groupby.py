@@ -85,7 +85,7 @@ class _Groups(Backlog):
         yield from self._make_room()
         for stretch in self._stretches():
             for index, item in stretch:
-                held[index], self.read = item, index + 1
+                held[index] = item
                 try:
                     if (key := key_fn(item)) in groups:
                         group = groups[key]
@@ -95,9 +95,11 @@ class _Groups(Backlog):
                 except Exception as error:
                     raise blame(error, stage.label, locate(self.input.trace(), item))  # noqa: B904 - it is chained
                 if len(group) == group_size:
+                    self.read = index + 1
                     yield self._take(key)
                 elif by_size:
                     heappush(by_size, (-len(group), group[0], key))
+            self.read = index + 1
             if len(by_size) > 4 * len(held):
                 by_size.clear()
             yield from self._make_room()
@@ -108,7 +110,9 @@ class _Groups(Backlog):
         indices = self._groups.pop(key)
         if self._max_bytes is None:
             self._released += indices
-            group = [*map(self.held.pop, indices)]
+            group, pop = [], self.held.pop
+            for index in indices:
+                group.append(pop(index))
         else:
             group = [*map(self.release, indices)]
         return (key, group) if self._stage.keep_key else group
