@@ -83,6 +83,8 @@ def in_legs(plan, folder, legs, **options):
             if state is not None:
                 loader.load_state_dict(json.loads(state))
             run = iter(loader)
+            # Marks are taken as time passes. An odd count asks for one at every item, so both kinds of state come up.
+            run._driver.run.exact |= count % 2 == 1
             items += islice(run, None if number == len(legs) else count)
             if loader.epoch == 1:
                 break

@@ -34,6 +34,7 @@ class RunningSum(Unary):
     def open(self, ctx, mark):
         stream = ctx.open(self.source, mark and mark["input"])
         total = 0 if mark is None or self.fault == "forgets" else mark["total"]
+        total *= (self.fault, total) != ("forgets at one cut", 10)
         before = total if self.fault == "saves only its own part" else 0
 
         def items():
@@ -62,7 +63,8 @@ def test_a_sound_stage_passes_every_check():
         ("too long", "is 7, but 6 items came"),
         ("too short", "is 5, but 6 items came"),
         ("forgets", "Resuming after 0 items and again after 1 gave 2 as item 1, and an unbroken run 3"),
-        ("saves only its own part", "Resuming after 2 items and again after 4 gave 14 as item 4"),
+        ("saves only its own part", "Resuming after 2 items and again after 4 gave 12 as item 4"),
+        ("forgets at one cut", "Resuming after 2 items and again after 4 gave 5 as item 4"),
         ("no JSON", "not plain JSON"),
         ("splits early", "2 lanes together gave 3 0 times, and one lane 1"),
     ],

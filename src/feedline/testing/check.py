@@ -106,9 +106,13 @@ class _Subject:
 
         return closing(Loader(cloudpickle.loads(self.pickled), **{**self.options, **options}))
 
-    def read(self, loader: Loader[Any], start: int = 0, save_at: Iterable[int] = (), keep: bool = False) -> _Reading:
+    def read(
+        self, loader: Loader[Any], start: int = 0, save_at: Iterable[int] = (), keep: bool = False, exact: bool = False
+    ) -> _Reading:
         reading, save_at, saved = _Reading(), set(save_at), {}
         run = iter(loader)
+        # A run takes marks as time passes, so without this a stage's mark would be tried at some cuts only, by chance.
+        run._driver.run.exact |= exact
         for cut in range(start, self.limit + 1):
             if cut in save_at:
                 saved[cut] = loader.state_dict()
@@ -140,7 +144,7 @@ class _Subject:
     def resume(self, loader: Loader[Any], what: str, state: str, cut: int, save_at: Iterable[int] = ()) -> _Reading:
         try:
             loader.load_state_dict(json.loads(state))
-            rest = self.read(loader, cut, save_at)
+            rest = self.read(loader, cut, save_at, exact=bool(save_at))
         except Exception as error:
             raise AssertionError(f"{self.setting}{what} raised {error!r}.") from error
         self.expect(what, rest, cut)
@@ -163,14 +167,14 @@ class _Subject:
             more = "" if reading.ended else " or more"
             raise AssertionError(f"{self.setting}{what} is {length}, but {count}{more} items came.")
 
-    def save_states(self, loader: Loader[Any], what: str) -> dict[int, str]:
-        reading = self.read(loader, save_at=self.cuts)
+    def save_states(self, loader: Loader[Any], what: str, exact: bool = False) -> dict[int, str]:
+        reading = self.read(loader, save_at=self.cuts, exact=exact)
         self.expect(what, reading)
         return reading.states
 
     def check_resumes(self) -> None:
         with self.fresh() as loader:
-            self.states = self.save_states(loader, "A pass whose state was read")
+            self.states = self.save_states(loader, "A pass whose state was read", exact=True)
         for turn, (cut, state) in enumerate(self.states.items()):
             # The gaps vary, so that the second state is taken before, during and after whatever the first one refills.
             again = min(cut + (1, 0, 2, 5)[turn % 4], self.count)
@@ -178,6 +182,9 @@ class _Subject:
                 rest = self.resume(loader, f"Resuming after {cut} items", state, cut, [again])
             with self.fresh() as loader:
                 self.resume(loader, f"Resuming after {cut} items and again after {again}", rest.states[again], again)
+        with self.fresh() as loader:
+            for cut, state in self.save_states(loader, "A pass with few marks").items():
+                self.resume(loader, f"Resuming after {cut} items, from an earlier mark,", state, cut)
         if self.after_end is not None:
             with self.fresh() as loader:
                 loader.load_state_dict(json.loads(self.after_end))
