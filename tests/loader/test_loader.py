@@ -150,3 +150,18 @@ def test_advance_past_the_end_of_a_pass_that_is_under_way_ends_it():
     assert len(list(islice(run, 50))) == 50
     loader.advance(60)
     assert (list(run), list(loader)) == ([], epochs(2)[1][10:])
+
+
+def test_a_loaded_position_outlives_passes_that_were_never_read():
+    loader = fl.Loader(SHUFFLED)
+    loader.load_state_dict(cut(SHUFFLED, 30)[1])
+    iter(loader)
+    assert list(loader) == epochs(1)[0][30:]
+
+
+def test_leaving_out_the_rest_of_a_failed_epoch_earns_a_warning():
+    loader = fl.Loader(fl.items([1, 0]).map(lambda x: 1 / x))
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+    with pytest.warns(UserWarning, match="Epoch 0 failed after 1 items"):
+        iter(loader)

@@ -152,10 +152,22 @@ class Loader(Generic[T_co]):
             return run
         if self._start is None:
             assert self._driver is not None
-            self._restart(self._at_start(self._driver.run.epoch + 1))
+            self._restart(self._after(self._driver))
         elif self._start["position"] is None:
             self._start = self._at_start(self.epoch)
         return self._begin(self)
+
+    def _after(self, last: Driver) -> states.State:
+        if last.count and not last.handed and not last.finished:
+            # A framework may call `iter` more than once before it reads. That must not cost the rest of the epoch.
+            return last.state()
+        if last.failure is not None:
+            warnings.warn(
+                f"Epoch {last.run.epoch} failed after {last.count:,} items, and its rest is left out. "
+                "To go on with it, call loader.load_state_dict(loader.state_dict()) before iterating again.",
+                stacklevel=3,
+            )
+        return self._at_start(last.run.epoch + 1)
 
     def _begin(self, owner: object) -> Run[T_co]:
         start = self._start

@@ -18,10 +18,10 @@ class Meter:
         self._seconds = self._waited = 0.0
         self._retries_before = events.counted("retries")
         self._restarts: dict[object, int] = {}
-        self._current: tuple[Driver, int, float | None] | None = None
+        self._current: tuple[Driver, float | None] | None = None
 
     def watch(self, driver: Driver) -> None:
-        self._current = driver, driver.count, None
+        self._current = driver, None
         driver.on_mark = self._start_clock
         driver.on_end.insert(0, self._add)
         if self._progress:
@@ -33,15 +33,14 @@ class Meter:
         """A pass counts from when its first item was asked for, which after `advance` may be much later."""
         driver.on_mark = None
         if self._current is not None and self._current[0] is driver:
-            self._current = driver, self._current[1], perf_counter() - driver.waited
+            self._current = driver, perf_counter() - driver.waited
 
     def _totals(self) -> tuple[int, float, float]:
         if (current := self._current) is None:
             return self._items, self._seconds, self._waited
-        driver, first, began = current
-        items = driver.count - first - driver.advanced
+        driver, began = current
         seconds = 0.0 if began is None else perf_counter() - began
-        return self._items + items, self._seconds + seconds, self._waited + driver.waited
+        return self._items + driver.handed, self._seconds + seconds, self._waited + driver.waited
 
     def _add(self, driver: Driver) -> None:
         if self._current is not None and self._current[0] is driver:

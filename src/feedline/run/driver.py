@@ -45,13 +45,18 @@ class Driver:
         self._position: Position | None = None
         self.count: int = start["position"]["count"] if start["position"] else 0
         """Items handed over or advanced past in this epoch, those before a restore included."""
-        self.advanced = 0
+        self._passed_over = self.count
         self.waited = 0.0
         """Seconds that the consumer spent waiting. Its steps are more even than its waits, so those are sampled."""
         self.finished = self.closed = False
         self.failure: BaseException | None = None
         self.on_mark: Callable[[Driver], object] | None = None
         self.on_end: list[Callable[[Driver], object]] = []
+
+    @property
+    def handed(self) -> int:
+        """The number of items that this run has handed over."""
+        return self.count - self._passed_over
 
     def state(self) -> State:
         position, count, finished, run = self._position, self.count, self.finished, self.run
@@ -120,7 +125,7 @@ class Driver:
             self.failure = error
             self.release()
             raise
-        self._position, self.count, self.advanced = position, position.count, self.advanced + done
+        self._position, self.count, self._passed_over = position, position.count, self._passed_over + done
         if done < n:
             self.finished = True
             self.release()
