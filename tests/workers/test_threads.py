@@ -30,6 +30,22 @@ def test_threads_start_as_needed_up_to_the_size_and_end_on_close():
     assert set(threading.enumerate()) <= before
 
 
+def test_a_thread_whose_start_was_interrupted_ends_with_the_pool(monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        started.append(thread)
+        raise KeyboardInterrupt
+
+    pool = ThreadPool(2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", interrupted)
+        pool.submit(CALL, int)
+    pool.close()
+    assert until(lambda: not started[0].is_alive())
+
+
 def test_resizing_takes_effect_on_queued_work(closing):
     before = set(threading.enumerate())
     pool, barrier = closing(ThreadPool(1)), threading.Barrier(3)

@@ -53,9 +53,13 @@ class PerWorker(Generic[P, R]):
         return fn
 
     def _build(self) -> Callable[P, R]:
-        fn = self.factory()
-        if not callable(fn):
-            raise TypeError(f"{self!r} built {fn!r}, which is not callable.\nReturn the function to call on each item.")
+        try:
+            if not callable(fn := self.factory()):
+                raise TypeError(f"{self!r} built {fn!r}, which is not callable.\nReturn the function for each item.")
+        except Exception as error:
+            # Inside another function it is built by the first item, and would pass for that item's fault.
+            vars(error)["skippable"] = False
+            raise
         return fn
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

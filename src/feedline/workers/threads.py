@@ -122,7 +122,10 @@ class _Crew:
     def work(self, hand: _Hand) -> None:
         become_pool_thread()
         prepared: weakref.WeakSet[Job] = weakref.WeakSet()
-        while not hand.dismissed and (ticket := self.queue.get()) is not None:
+        while not hand.dismissed:
+            if (ticket := self.queue.get()) is None:
+                self.queue.put(None)  # passed on, so that it also reaches a thread whose start was interrupted
+                return
             hand.ticket = ticket
             if self._dismissed.is_set():
                 ticket.cancel()
@@ -192,8 +195,7 @@ class _Crew:
             if (ticket := hand.ticket) is not None:
                 ticket.cancel()
             hand.dismiss()
-        for _ in self._threads:
-            self.queue.put(None)
+        self.queue.put(None)
 
     def join(self) -> None:
         deadline = time.monotonic() + CLOSE_GRACE

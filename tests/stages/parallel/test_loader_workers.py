@@ -81,8 +81,10 @@ def test_an_exception_keeps_its_type_and_the_workers_traceback():
     assert "return json.loads(text)" in "".join(traceback.format_exception(error))
 
 
-def test_building_a_per_worker_function_is_never_skipped():
-    pipe = fl.items(range(3)).map(fl.per_worker(lambda: {}["model"]), on_error="skip")
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_building_a_per_worker_function_is_never_skipped(wrapped):
+    model = fl.per_worker(lambda: {}["model"])
+    pipe = fl.items(range(3)).map((lambda n: model(n)) if wrapped else model, on_error="skip")
     assert read_until_error(fl.Loader(pipe, workers=1), KeyError, "model")[0] == []
 
 

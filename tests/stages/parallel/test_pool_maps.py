@@ -155,7 +155,7 @@ def test_a_timeout_on_a_thread_runs_no_item_twice_and_a_skipped_item_causes_none
     try:
         seen += itertools.islice(run, 700)
         loader.advance(advance and 300 + advance)
-        with contextlib.nullcontext() if advance else pytest.raises(fl.WorkerError, match="item 1,?010"):
+        with contextlib.nullcontext() if advance else pytest.raises(fl.WorkerError, match=r"item 1,?010"):
             for box in run:
                 seen.append(box)
     finally:
