@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -14,12 +13,11 @@ from feedline.cli import reading, reshaping
 from feedline.cli.output import UsageError, print_json
 from feedline.insight.text import counted, printable
 from feedline.io.remote import redact
+from feedline.io.writing.shards import existing_shards, refuse_to_replace
 from feedline.pipe.writing import write_shards
 
 SUMMARY = "Write the records of some files as shards of tar, JSON Lines or Parquet."
 EXAMPLE = "Example: feedline convert 'raw/*.jsonl.gz' 'out/part-{:05d}.parquet' --max-bytes 500MB"
-
-_NUMBER = re.compile(r"(?<!\{)\{[^{}]*\}(?!\})")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     paths = reading.list_paths(arguments)
-    _refuse_to_overwrite(paths, arguments)
+    refuse_to_replace(arguments.output, paths)
+    if not arguments.overwrite and (existing := existing_shards(arguments.output)):
+        raise UsageError(f"{existing[0]} exists. Write to another folder, or pass --overwrite.")
     conversion = _Conversion(paths, arguments)
     written = write_shards(conversion, arguments.output, max_items=arguments.max_items, max_bytes=arguments.max_bytes)
     if arguments.json:
@@ -51,20 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
             )
         )
     return 0
-
-
-def _refuse_to_overwrite(paths: list[str], arguments: argparse.Namespace) -> None:
-    pieces = [
-        piece.replace("{{", "{").replace("}}", "}") for piece in _NUMBER.split(os.path.expanduser(arguments.output))
-    ]
-    fits = re.compile(r" *\d+".join(map(re.escape, pieces)))
-    existing = sorted(filter(fits.fullmatch, glob.glob("*".join(map(glob.escape, pieces)), include_hidden=True)))
-    inputs = {os.path.realpath(path) for path in paths}
-    for path in existing:
-        if os.path.realpath(path) in inputs:
-            raise UsageError(f"{path} is an input, and would be overwritten. Write to another folder.")
-    if existing and not arguments.overwrite:
-        raise UsageError(f"{existing[0]} exists. Write to another folder, or pass --overwrite.")
 
 
 class _Conversion:

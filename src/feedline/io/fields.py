@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import json
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 from feedline.core.errors import DataError
@@ -105,8 +105,8 @@ def encode_field(name: str, value: Any) -> bytes:
     extension = name.lower().rpartition(".")[2]
     if extension == "json":
         return to_json(value)
-    if extension in _INTEGERS and (isinstance(value, Integral) or hasattr(value, "__index__")):
-        return b"%d" % int(value)
+    if extension in _INTEGERS and hasattr(value, "__index__"):
+        return b"%d" % operator.index(value)
 
     import numpy as np
 

@@ -119,3 +119,42 @@ def test_progress_shows_on_a_terminal_only(tmp_path, monkeypatch, terminal):
     monkeypatch.setattr(sys, "stderr", type("Stream", (io.StringIO,), {"isatty": lambda self: terminal})())
     fl.read_jsonl(fl.write_shards(range(7), tmp_path / "a.jsonl"), indexed=True)
     assert [text in sys.stderr.getvalue() for text in ("Writing", "7/7", "Indexing")] == [terminal] * 3
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        fl.read_jsonl,
+        lambda folder: fl.read_jsonl(folder, indexed=True),
+        lambda folder: fl.Loader(fl.read_jsonl(folder)),
+    ],
+    ids=["streamed", "indexed", "loader"],
+)
+def test_resharding_over_the_files_being_read_is_refused(tmp_path, read):
+    fl.write_shards(range(30), tmp_path / "{:02d}.jsonl", max_items=10)
+    with pytest.raises(ValueError, match=r"00\.jsonl is an input"):
+        fl.write_shards(read(tmp_path), f"{tmp_path}/./{{:02d}}.jsonl", max_items=4)
+    assert list(fl.read_jsonl(tmp_path)) == list(range(30))
+    assert len(fl.write_shards(read(tmp_path), tmp_path / "new-{:02d}.jsonl", max_items=15)) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "fits", "loses"),
+    [
+        (pyarrow.int64(), 1.0, 1.5),
+        (pyarrow.list_(pyarrow.int32()), [1, 2.0], [1, 2.5]),
+        (pyarrow.struct([("a", pyarrow.int64())]), {"a": 1}, {"a": 1, "b": 2}),
+        (pyarrow.list_(pyarrow.struct([("a", pyarrow.int64())])), [{"a": 1}], [{"a": 0.5}]),
+    ],
+)
+def test_a_schema_that_would_lose_part_of_a_value_is_an_error(tmp_path, kind, fits, loses):
+    schema = pyarrow.schema([("x", kind)])
+    paths = fl.write_shards([{"x": fits}, {"x": None}], tmp_path / "a.parquet", schema=schema)
+    assert list(fl.read_parquet(paths)) == [{"x": fits}, {"x": None}]
+    with pytest.raises(ValueError, match="column 'x'"):
+        fl.write_shards([{"x": fits}, {"x": None}, {"x": loses}], tmp_path / "b.parquet", schema=schema)
+
+
+def test_a_class_with_a_fraction_is_not_rounded(tmp_path):
+    with pytest.raises(TypeError):
+        fl.write_shards([{"cls": np.array(1.5)}], tmp_path / "a.tar")

@@ -146,12 +146,39 @@ class ParquetEncoder:
         try:
             if self._given is None:
                 self._widen_schema(self._arrow.schema(self._arrow.array(rows).type))
+            else:
+                self._check_nothing_is_lost(rows)
             table = self._arrow.Table.from_pylist(rows, self._schema)
         except (self._arrow.ArrowException, OverflowError) as error:
             raise ValueError(f"The rows do not fit one Parquet schema: {error}\n{_SCHEMA_ADVICE}") from error
         if self._writer is None:
             self._writer = self._parquet.ParquetWriter(file, self._schema, write_page_checksum=True)
         self._writer.write_table(table)
+
+    def _check_nothing_is_lost(self, rows: list[dict[str, Any]]) -> None:
+        """Without a word, PyArrow cuts a fraction to fit an integer, and drops the keys that a struct lacks."""
+        for column in self._schema:
+            if self._arrow.types.is_integer(column.type) or self._arrow.types.is_nested(column.type):
+                try:
+                    values = self._arrow.array([row.get(column.name) for row in rows])
+                except (self._arrow.ArrowException, OverflowError):
+                    continue  # Some values, such as a map's pairs, have a type only by the schema.
+                if self._loses(values, column.type):
+                    raise ValueError(
+                        f"The column {column.name!r} holds {values.type}, which {column.type} would not keep whole.\n"
+                        "Widen its type in the schema, or convert the values first."
+                    )
+
+    def _loses(self, values: Any, kind: Any) -> bool:
+        types = self._arrow.types
+        if types.is_struct(values.type) and types.is_struct(kind):
+            kinds = {part.name: part.type for part in kind}
+            parts = zip(values.type, values.flatten(), strict=True)
+            return any(part.name not in kinds or self._loses(inner, kinds[part.name]) for part, inner in parts)
+        if types.is_list(values.type) and hasattr(kind, "value_type"):
+            return self._loses(values.flatten(), kind.value_type)
+        is_cut = types.is_floating(values.type) and types.is_integer(kind)
+        return is_cut and any(value % 1 for value in values.drop_null().to_pylist())
 
     def _widen_schema(self, found: Any) -> None:
         schemas = [found] if self._schema is None else [self._schema, found]

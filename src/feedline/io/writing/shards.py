@@ -1,10 +1,11 @@
 """Cutting a stream of items into files, each of which appears whole or not at all."""
 
+import glob
 import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO, cast
 
@@ -15,8 +16,23 @@ from feedline.io.remote import is_url, redact
 from feedline.io.writing.encoders import Encoder, JsonLinesEncoder, ParquetEncoder, TarEncoder
 
 _EXTENSION = re.compile(r"\.(?:(tar|jsonl|ndjson)(?:\.(gz|bz2|xz|zst))?|(parquet)|t(gz))$", re.IGNORECASE)
+_NUMBER = re.compile(r"(?<!\{)\{[^{}]*\}(?!\})")
 
 _log = logging.getLogger("feedline")
+
+
+def existing_shards(pattern: str) -> list[str]:
+    """The files that writing to `pattern` could replace."""
+    pieces = [piece.replace("{{", "{").replace("}}", "}") for piece in _NUMBER.split(os.path.expanduser(pattern))]
+    fits = re.compile(r" *\d+".join(map(re.escape, pieces)))
+    return sorted(filter(fits.fullmatch, glob.glob("*".join(map(glob.escape, pieces)), include_hidden=True)))
+
+
+def refuse_to_replace(pattern: str, inputs: Iterable[str]) -> None:
+    existing = {os.path.realpath(path) for path in existing_shards(pattern)}
+    for path in inputs if existing else ():
+        if os.path.realpath(path) in existing:
+            raise ValueError(f"{path} is an input, and {pattern} would overwrite it.\nWrite to another folder.")
 
 
 class ShardWriter:
