@@ -136,3 +136,13 @@ def test_rows_and_their_boundaries_are_those_that_the_csv_module_wrote(rows, quo
         patch.setattr(table_boundaries, "_FIRST_LOOK_BACK", 24)
         for offset in range(0, len(content), 3):
             assert table.boundary(source, offset, len(content)) == min(s for s in starts if s >= offset)
+
+
+def test_any_error_of_a_converter_has_its_line_and_can_be_skipped(put):
+    path, types = put("a.csv", "n,label\n1,cat\n2,cow\n3,dog\n"), {"label": {"cat": 0, "dog": 1}.__getitem__}
+    rows = iter(fl.read_csv(path, types=types))
+    assert next(rows) == {"n": "1", "label": 0}
+    with pytest.raises(fl.DataError, match="line 3: column 'label' holds 'cow'") as caught:
+        next(rows)
+    assert isinstance(caught.value.__cause__, KeyError)
+    assert [row["label"] for row in fl.read_csv(path, types=types, on_error="skip")] == [0, 1]

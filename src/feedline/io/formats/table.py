@@ -248,12 +248,15 @@ class _Parser:
                 return self._source.fault(places.describe(line), f"the row has no column {column}, which types= names")
             try:
                 record[column] = convert(cell) if cell or convert is str else None
-            except (ValueError, ArithmeticError) as error:
-                return self._source.fault(
+            except Exception as error:
+                why = f"{type(error).__name__}: {str(error)[:120]}"
+                fault = self._source.fault(
                     places.describe(line),
-                    f"column {column!r} holds {cell[:60]!r}, which cannot be converted ({str(error)[:120]})",
+                    f"column {column!r} holds {cell[:60]!r}, which cannot be converted ({why})",
                     f"Give types= a function that reads such cells. {NEXT_RECORD}",
                 )
+                fault.__cause__ = error
+                return fault
         return record
 
 
