@@ -76,3 +76,9 @@ def test_files_is_indexed(folder):
     pipe = fl.files("**/*.txt").shuffle()
     assert sorted(check_pipe(pipe, workers=0, lanes=2)) == ["a.txt", "b.txt", "sub/c.txt"]
     assert len(pipe) == 3
+
+
+def test_overlapping_patterns_repeat_no_file_however_they_spell_its_folder(put, tmp_path, monkeypatch):
+    put("data/a.txt", "a")
+    monkeypatch.chdir(tmp_path)
+    assert list(fl.files(["data/*.txt", "./data", tmp_path])) == ["data/a.txt"]

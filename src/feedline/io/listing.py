@@ -62,11 +62,16 @@ def list_files(patterns: Patterns, storage_options: Mapping[str, Any] | None = N
             if not found:
                 raise FileNotFoundError(_nothing_at(name))
             # Patterns that overlap do not repeat a file. Naming it twice does.
-            found = [file for file in found if file[0] not in seen]
-        seen.update(path for path, _ in found)
+            found = [file for file in found if not seen or _spelled_out(file[0]) not in seen]
+        if len(names) > 1:
+            seen.update(_spelled_out(path) for path, _ in found)
         files += found
     paths, sizes = zip(*files, strict=True)
     return Listing(paths, sizes)
+
+
+def _spelled_out(path: str) -> str:
+    return path if is_url(path) else os.path.abspath(path)
 
 
 def sizes_of(paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[int | None]:
