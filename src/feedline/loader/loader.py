@@ -14,6 +14,7 @@ from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
 from feedline.core.context import Pass, Resources
 from feedline.core.errors import StateError, WorkerError
 from feedline.core.stage import WHOLE, walk
+from feedline.io.indexing.records import IndexedRead
 from feedline.loader.meter import Meter
 from feedline.pipe.base import exact_length, stage_of
 from feedline.run import state as states
@@ -93,7 +94,10 @@ class Loader(Generic[T_co]):
             warnings.warn("timeout has no effect here: it applies to functions on workers or in pools.", stacklevel=2)
         self._plan = states.describe(self._compiled.named)
         self._meter = Meter(self._resources, progress and self._compiled.layout.rank == 0)
-        self._start: states.State | None = states.at_start(self._compiled, self._plan, self._given_seed or 0, 0, 0)
+        # All ranks have the same indexes, and their counts are added up when states are merged.
+        indexes = [stage for stage in walk(self._stage) if isinstance(stage, IndexedRead)]
+        skips = 0 if self._compiled.layout.rank else sum(stage.skipped for stage in indexes)
+        self._start: states.State | None = states.at_start(self._compiled, self._plan, self._given_seed or 0, 0, skips)
         """Where the next pass starts. With `None`, `_driver` says where the loader stands."""
         self._driver: Driver | None = None
         self._run: weakref.ref[Run[T_co]] | None = None

@@ -22,6 +22,7 @@ from feedline.io.formats.tar import Tar, WebDataset
 from feedline.io.formats.tfrecord import TFRecord
 from feedline.io.formats.whole import Whole
 from feedline.io.formats.zip import Zip
+from feedline.io.indexing.records import IndexedRead, Records
 from feedline.io.listing import Path, Patterns, list_files
 from feedline.io.reading.opening import Storage
 from feedline.io.reading.stage import Files, Read
@@ -233,16 +234,13 @@ def _read(title: str, paths: Paths, format: Format, options: ReadOptions, indexe
     source = stage_of("paths", paths if _is_pipe(paths) else files(paths, storage_options=storage.options))
 
     if indexed:
-        from feedline.io.indexing.records import IndexedRead, Records
-
         if not isinstance(source, Files) or interleave > 1:
             raise ValueError(
                 f"{title}(indexed=True) takes paths or files(...) as they are, and no interleave.\n"
                 "Put shuffle() after the reader: it permutes the records of all files."
             )
         records = Records(source.listing, format)
-        records.report_faults(title, policy)
-        return Pipe(IndexedRead(title, source.listing, records))
+        return Pipe(IndexedRead(title, source.listing, records, records.report_faults(title, policy)))
 
     sizes: dict[str, int | None] = {}
     for stage in walk(source):

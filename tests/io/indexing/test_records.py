@@ -78,3 +78,18 @@ def test_what_cannot_be_indexed_says_why(put):
         fl.read_jsonl(put("a", gzip.compress(b"1\n")), indexed=True)
     with pytest.raises(ValueError, match="shuffle"):
         fl.read_jsonl(fl.files(put("b", "1\n")).shuffle(), indexed=True)
+
+
+def test_errors_left_out_of_the_index_count_once_in_the_stats(put):
+    pipe = fl.read_jsonl(put("a", "1\n?\n2\n?\n"), indexed=True, on_error="skip").shuffle()
+    loader, resumed = fl.Loader(pipe), fl.Loader(pipe)
+    assert (sorted(loader), loader.stats()["skips"]) == ([1, 2], 2)
+    resumed.load_state_dict(loader.state_dict())
+    assert (sorted(resumed), resumed.stats()["skips"]) == ([1, 2], 2)
+    ranks = [fl.Loader(pipe, rank=rank, world_size=2) for rank in range(2)]
+    assert fl.merge_states([rank.state_dict() for rank in ranks])["skips"] == 2
+
+
+def test_a_byte_order_mark_overrules_the_encoding_as_it_does_in_a_stream(put):
+    paths = [put("a", '"é"\n"è"\n'.encode("utf-8-sig")), put("b", '"ê"\n'.encode("cp1252"))]
+    assert list(fl.read_jsonl(paths, encoding="cp1252", indexed=True)) == ["é", "è", "ê"]

@@ -72,8 +72,8 @@ class Format:
         """Whether `boundary` works on this source."""
         return source.seekable
 
-    def first_record(self, data: bytes, name: str) -> Any:
-        """Parse the record that starts a piece of the file `name`. Formats that can be indexed provide it."""
+    def first_record(self, data: bytes, file: BinaryIO, name: str) -> Any:
+        """Parse the record that starts `data`, a piece of `file`. Formats that can be indexed provide it."""
         raise NotImplementedError
 
     def shape(self) -> dict[str, Any]:

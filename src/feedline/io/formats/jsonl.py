@@ -2,11 +2,12 @@
 
 import io
 import json
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
 from feedline.io.formats.format import Block, Position
@@ -41,11 +42,13 @@ class JsonLines(TextFormat):
             text.chunk_bytes = min(_MOST_BLOCK_BYTES, _BLOCK_RECORDS * len(data) // max(1, len(items)))
             yield block
 
-    def first_record(self, data: bytes, name: str) -> Any:
+    def first_record(self, data: bytes, file: BinaryIO, name: str) -> Any:
         if self.encoding is None:
             with suppress(ValueError):
                 return parse(data)
-        return next(self.records(io.BytesIO(data), name))
+        file.seek(0)
+        mark = BOM_UTF8 if file.read(len(BOM_UTF8)) == BOM_UTF8 else b""  # It overrules `encoding`.
+        return next(self.records(io.BytesIO(mark + data), name))
 
 
 def _parse_at_once(text: Text, data: bytes) -> list[Any] | None:

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
 from feedline.core.skips import log
@@ -23,7 +23,7 @@ class Tar(Format):
             return iter(())  # No member starts in this lane's part.
         return in_blocks(self.group(source, members(source, start[0], self.max_record_bytes), stop))
 
-    def first_record(self, data: bytes, name: str) -> Any:
+    def first_record(self, data: bytes, file: BinaryIO, name: str) -> Any:
         source = Source(io.BytesIO(data + bytes(2 * HEADER_BYTES)), name, seekable=True)
         return next(self.group(source, members(source, 0, self.max_record_bytes), None))[2]
 

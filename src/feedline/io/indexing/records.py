@@ -53,19 +53,21 @@ class Records:
             if stamp_of(os.fstat(file.fileno()))[:2] != self._entries[number].stamp[:2]:
                 raise _changed(name)
             file.seek(start)
-            data = file.read(end - start)
-        return self._format.first_record(data, name)
+            return self._format.first_record(file.read(end - start), file, name)
 
-    def report_faults(self, title: str, policy: SkipPolicy | None) -> None:
-        """Raise the first fault, or log the records that the index leaves out."""
+    def report_faults(self, title: str, policy: SkipPolicy | None) -> int:
+        """Raise the first fault, or log those that the index leaves out, and return their number."""
+        count = 0
         damaged = (name for name, entry in zip(self._names, self._entries, strict=True) if entry.damaged)
-        for count, error in enumerate(error for name in damaged for error in faults_in(name, self._format)):
+        for error in (error for name in damaged for error in faults_in(name, self._format)):
             if policy is None or (callable(policy.on_error) and policy.on_error(error) is False):
                 raise error
             if policy.max_skips is not None and count >= policy.max_skips:
                 error.add_note(f"{title} has already skipped max_skips={policy.max_skips:,} errors.")
                 raise error
             log.warning("%s skipped an error. DataError: %s", title, str(error).partition("\n")[0])
+            count += 1
+        return count
 
     def _map(self) -> Index:
         index = _mapped.get(self._key) or open_index(self._paths, self._format)
@@ -85,6 +87,8 @@ class IndexedRead(Stage):
     title: str
     listing: Listing
     records: Records
+    skipped: int
+    """The errors that were left out of the index. A loader counts them once."""
 
     name = "indexed read"
 
