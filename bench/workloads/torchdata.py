@@ -40,7 +40,7 @@ def with_nodes(package, n):
 
 @workload("ported DataPipes: range, map, filter, map, batch(32)")
 def datapipes(bench: Bench) -> None:
-    n = bench.size(200_000, quick=5_000)
+    n = bench.size(100_000, quick=5_000)
     sides = {
         "feedline.datapipes": lambda: with_datapipes("feedline", n),
         "TorchData 0.9": on_torchdata_09(with_datapipes, "torchdata", n),

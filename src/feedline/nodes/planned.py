@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from feedline.core import seeds
@@ -49,7 +50,8 @@ class PlannedNode(BaseNode[T]):
     _loader: Loader[T] | None = None
     _run: Run[T] | None = None
     _epoch = 0
-    _started = _ended = _nested = False
+    _items: Iterator[T]
+    _ended = _nested = False
 
     def _plan(self, plan: Planner) -> Pipe[T]:
         raise NotImplementedError
@@ -84,30 +86,34 @@ class PlannedNode(BaseNode[T]):
             saved, _ = fields(self, initial_state, pipe=dict, num_yielded=int)
             loader.load_state_dict(saved)
         elif outer is None:
-            loader.set_epoch(self._epoch + self._started)
+            started = self._ended or (self._run is not None and self._run._driver.count > 0)
+            loader.set_epoch(self._epoch + started)
         else:
             loader.set_epoch(sum(outer.passes))
             loader.load_state_dict(loader.state_dict() | {"seed": seeds.draw(outer.key(whole=True), 0) >> 16})
-        self._epoch, self._started, self._ended = loader.epoch, False, False
-        self._run = run = iter(loader)
+        self._epoch, self._ended = loader.epoch, False
+        self._run = self._items = run = iter(loader)
         # Opens the plan, which resets the sources and gives the state a position that holds theirs.
         run._driver.advance(0)
-        self._started = run._driver.count > 0
         super().reset(initial_state)
 
     def next(self) -> T:
         if self._run is None:
             self.reset()
-            assert self._run is not None
-        if self._ended:
-            raise StopIteration
-        self._started = True
         try:
-            return next(self._run)
+            return next(self._items)
         except StopIteration:
+            assert self._run is not None
             # A node that has ended stays at its end. Only `reset` begins the next epoch.
-            self._ended, self._run._driver.finished = True, False
+            self._items, self._ended, self._run._driver.finished = iter(()), True, False
             raise
+
+    __next__ = next
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "next" in vars(cls) and "__next__" not in vars(cls):
+            cls.__next__ = BaseNode.__next__
 
     def get_state(self) -> State:
         if self._run is None:
@@ -116,4 +122,6 @@ class PlannedNode(BaseNode[T]):
         return {"feedline": VERSION, "pipe": self._run.state_dict(), "num_yielded": self._run._driver.count}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_loader", "_run", "_ended")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_loader", "_run", "_items", "_ended")
+        }

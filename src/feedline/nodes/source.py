@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import repeat, starmap
 from time import perf_counter
 from typing import Any
 
@@ -21,6 +21,8 @@ resetting_for: ContextVar[Context | None] = ContextVar("resetting_for", default=
 """While a native loader resets a node: the nodes under it take their seed and epoch from here, as on every rank."""
 
 _CHEAP_SECONDS = 50e-6
+_MOST_BEHIND = 1000
+"""A slow `state_dict` gets a tenth of the time, unless a restore would then have to read more items than this."""
 
 
 class _Turn:
@@ -92,10 +94,16 @@ class _Reading:
         if state is None:
             self._state = portable.pack(self._node.state_dict())
 
+    def _node_items(self) -> Iterator[Any]:
+        """The node has been reset, so the base class's `__next__` would only cost a call."""
+        node = self._node
+        plain = type(node).__next__.__module__.startswith("feedline.nodes.")
+        return starmap(node.next if plain else node.__next__, repeat(()))
+
     def _restore(self) -> None:
         self._start(portable.unpack(self._state))
         # The end is met again, since many nodes rewind there.
-        if drain(map(next, repeat(self._node)), self._behind + self._ended) != self._behind:
+        if drain(self._node_items(), self._behind + self._ended) != self._behind:
             raise self._ctx.diverged("it does not end where it did")
 
     def items(self) -> Iterator[Any]:
@@ -104,7 +112,7 @@ class _Reading:
         try:
             if not self._started:
                 self._start(None)
-            for item in map(next, repeat(self._node)):
+            for item in self._node_items():
                 self._behind += 1
                 yield item
         except Exception as error:
@@ -115,7 +123,8 @@ class _Reading:
     def mark(self) -> dict[str, Any]:
         if not self._started:
             self._start(None)
-        elif self._behind and not self._ended and (began := perf_counter()) >= self._next_save:
+        began = perf_counter()
+        if self._behind and not self._ended and (began >= self._next_save or self._behind >= _MOST_BEHIND):
             self._state, self._behind = portable.pack(self._node.state_dict()), 0
             cost = perf_counter() - began
             self._next_save = began + 10 * cost if cost > _CHEAP_SECONDS else 0.0

@@ -231,7 +231,11 @@ def _s3_options(request_timeout_ms: int, region: str) -> dict[str, Any]:
 
 
 def _list_prefix(masks: Masks, options: Mapping[str, Any], prefix: str) -> list[str]:
-    found = list_remote(prefix, options) or list_remote(f"{prefix}*", options)
+    try:
+        found = list_remote(prefix, options)
+    except NetworkError as error:
+        if error.status != 404 or not (found := list_remote(f"{prefix}*", options)):
+            raise
     return [url for url, _ in found if matches(url, masks)]
 
 

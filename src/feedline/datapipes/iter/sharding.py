@@ -51,7 +51,7 @@ class ShardingFilter(Planned[T_co]):
     @property
     def share(self) -> Share:
         whole = WHOLE
-        for group, part in sorted((self._groups or {}).items(), reverse=True):
+        for group, part in sorted((self._groups or {}).items()):
             if self.sharding_group_filter in (None, group):
                 whole = Share(whole.lane * part.lanes + part.lane, whole.lanes * part.lanes)
         return whole
