@@ -33,7 +33,7 @@ def measure(seconds, rounds):
         plain = functools.partial(rate_over, seconds / 8, map(FUNCTIONS[name], itertools.count()))
         before = plain()
         with iter(pipe) as run:
-            rate_over(seconds / 2, run)  # threads start, and the kernel spreads them over the cores
+            rate_over(seconds / 2, run)  # while threads start
             rate = rate_over(seconds, run)
         rates[name, scheduled, workers].append(2 * rate / (before + plain()))
     return {setting: statistics.median(samples) for setting, samples in rates.items()}
@@ -65,7 +65,7 @@ def draw(rates, path):
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__.splitlines()[0])
     parser.add_argument("plot", nargs="?", help="the picture to write")
-    parser.add_argument("--seconds", type=float, default=0.6, help="for each setting in each round")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each setting in each round")
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     print_table(rates := measure(options.seconds, options.rounds))
