@@ -70,7 +70,13 @@ class Context:
     """One stage's view of a run. It opens the stage's inputs, and closes them with the stage."""
 
     def __init__(
-        self, run: Pass, stage: Stage, lane: int = 0, share: Share = WHOLE, passes: tuple[int, ...] | None = None
+        self,
+        run: Pass,
+        stage: Stage,
+        lane: int = 0,
+        share: Share = WHOLE,
+        passes: tuple[int, ...] | None = None,
+        lanes: int = 1,
     ) -> None:
         self.run = run
         self.stage = stage
@@ -78,7 +84,7 @@ class Context:
         """The lane that this stage works for, before the split too."""
         self.share = share
         """The part of the data that this stage sees."""
-        self.lanes = share.lanes
+        self.lanes = max(lanes, share.lanes)
         """The number of lanes in the run, before the split too."""
         self.passes = (run.epoch,) if passes is None else passes
         """The epoch, then the count of each enclosing `cycle`."""
@@ -109,8 +115,9 @@ class Context:
             self.lane if lane is None else lane,
             self.share if share is None else share,
             self.passes if passes is None else passes,
+            self.lanes,
         )
-        child.lanes, child.readings = max(self.lanes, child.lanes), self.readings
+        child.readings = self.readings
         # Restores wait until the whole plan is open, so that a shared input knows all its readers before it is read.
         child._restores = restores = [] if self._restores is None else self._restores
         try:

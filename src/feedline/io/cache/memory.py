@@ -101,7 +101,7 @@ class InMemoryCache(Unary):
             or (whole.stamps[given : given + 1].tolist() == [last] and _saved(journals) == _saved(whole.journals))
         ):
             return whole.cursor(given)
-        root = Context(_InputPass(ctx.run, journals), self, ctx.lane, ctx.share, (0,) * len(ctx.passes))
+        root = Context(_InputPass(ctx.run, journals), self, ctx.lane, ctx.share, (0,) * len(ctx.passes), ctx.lanes)
         ctx.on_interrupt(root.interrupt)
         ctx.on_close(root.close)
         cold = _Cold(self, root.open(self.source), given, last)
