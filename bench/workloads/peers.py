@@ -49,8 +49,9 @@ def with_spdl(paths):
                 members = iter_tarfile(file)
                 yield from ({"jpg": jpg, "cls": cls} for (_, jpg), (_, cls) in zip(members, members, strict=True))
 
-    builder = PipelineBuilder().add_source(samples()).pipe(decode, concurrency=2)
-    pipeline = builder.aggregate(32).pipe(stack_up).add_sink(4).build(num_threads=3)
+    # The best of a sweep over concurrency (2 to 16) and threads (2 to 8). Images come in the order that they finish.
+    builder = PipelineBuilder().add_source(samples()).pipe(decode, concurrency=8)
+    pipeline = builder.aggregate(32).pipe(stack_up).add_sink(4).build(num_threads=2)
     with pipeline.auto_stop():
         return tally(pipeline.get_iterator(timeout=60))
 
