@@ -78,6 +78,9 @@ class Stage:
     reads_in_background: ClassVar[bool] = False
     """Pulls its input from a thread of its own."""
 
+    fixes_input: ClassVar[bool] = False
+    """Its input has to give the same pass each time, so `allow_changes` cannot change that in mid-epoch."""
+
     @property
     def inputs(self) -> tuple[Stage, ...]:
         return ()

@@ -100,11 +100,22 @@ def check_plan(state: State, named: Stage, allow_changes: bool) -> None:
                     f"{_difference(stage, saved[stage.node], shape)}\n"
                     "To go on with the change, pass allow_changes=True to load_state_dict."
                 )
+            if state["position"] is not None:
+                _refuse_change_if_fixed(stage, stages)
     if [stage.node for stage in stages] != list(saved):
         raise StateError(
             f"The state was saved with the stages {_kinds(saved)}, and this pipeline has "
             f"{_kinds([stage.node for stage in stages])} (maps and prefetching are not counted).\n{_SAME_PLAN}"
         )
+
+
+def _refuse_change_if_fixed(changed: Stage, stages: list[Stage]) -> None:
+    for stage in stages:
+        if stage.fixes_input and changed in walk(stage):
+            raise StateError(
+                f"{changed.label} at {changed.made_at} comes before {stage.label}, so it can change only between "
+                f"epochs.\nPut {stage.name} on its inputs instead."
+            )
 
 
 def _within(scope: str, outer: str) -> bool:

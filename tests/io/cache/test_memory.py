@@ -114,3 +114,18 @@ def test_a_cached_branch_of_a_fork_does_not_hold_the_other_back():
 def test_it_keeps_every_promise():
     pipe = fl.items(range(9)).shuffle().map(str).in_memory_cache().shuffle(buffer_size=3)
     assert sorted(check_pipe(pipe, lanes=2, cuts=4)) == list("012345678")
+
+
+@pytest.mark.parametrize("later", [lambda pipe: pipe, lambda pipe: pipe.apply(iter)])
+def test_a_cached_mix_changes_its_weights_only_between_epochs(later):
+    def loader(weight):
+        sources = {"a": fl.items(range(20)), "b": fl.items(range(20, 40))}
+        return fl.Loader(later(fl.mix(sources, {"a": 1, "b": weight}).in_memory_cache()))
+
+    first, changed = loader(1), loader(5)
+    first.advance(9)
+    with pytest.raises(fl.StateError, match="only between epochs"):
+        changed.load_state_dict(first.state_dict(), allow_changes=True)
+    list(first)
+    changed.load_state_dict(first.state_dict(), allow_changes=True)
+    assert sorted(changed) == list(range(40))

@@ -76,6 +76,7 @@ class InMemoryCache(Unary):
     identity: object = field(default_factory=object)
 
     name = "in_memory_cache"
+    fixes_input = True
 
     @property
     def label(self) -> str:
