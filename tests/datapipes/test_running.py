@@ -194,3 +194,25 @@ def test_the_three_packages_work_without_torch():
         assert sorted(nodes.Loader(nodes.Shuffler(nodes.IterableWrapper("ab")))) == ["a", "b"]
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def shuffled_shard(number):
+    return numbers(20).shuffle().map(lambda x: x + 20 * number)
+
+
+@pytest.mark.parametrize("method", ["flatmap", "shuffled_flatmap"])
+def test_a_datapipe_from_flatmap_has_an_order_of_its_own_for_each_item_epoch_and_seed(method):
+    datapipe = getattr(numbers(2), method)(shuffled_shard)
+    loader = fl.Loader(datapipe)
+    epochs = [list(loader), list(loader), list(fl.Loader(datapipe, seed=1))]
+    orders = {tuple(x % 20 for x in epoch if x // 20 == shard) for epoch in epochs for shard in range(2)}
+    assert len(orders) == 6
+    assert check_pipe(fl.items(datapipe), workers=int(method == "flatmap"), lanes=3, cuts=5) == epochs[0]
+
+
+@pytest.mark.parametrize("run", [lambda datapipe: datapipe, fl.Loader], ids=["loop", "loader"])
+def test_a_shuffle_inside_flatmap_does_not_leak_records_between_the_parts_of_a_split(run):
+    parts = numbers(2).flatmap(shuffled_shard).random_split({"a": 1, "b": 1}, 0, total_length=40)
+    first, second = map(run, parts)
+    list(first)
+    assert sorted([*first, *second]) == list(range(40))

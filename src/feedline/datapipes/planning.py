@@ -32,6 +32,11 @@ class Planned(IterDataPipe[T_co]):
     _runs_own_inputs: ClassVar[bool] = False
     """In a plain `for` loop, its inputs are iterated apart from the plan that it is in."""
 
+    @property
+    def _goes_by_position(self) -> bool:
+        """Whether it needs each record at the same place in every pass."""
+        return False
+
     def _plan(self, plan: Planner) -> Pipe[Any]:
         raise NotImplementedError
 
@@ -148,6 +153,12 @@ class Planner:
         """Whether a datapipe's function has to stay in this process, because open streams go into it or come out."""
         before = reachable(_inputs(source), _passed_on)
         return id(source) in self._feeds_a_reader or any(getattr(each, "_gives_streams", False) for each in before)
+
+    def steady(self, source: Input) -> bool:
+        """Whether a datapipe has to give the same order in every pass."""
+        needy = [each for each in self.graph if isinstance(each, Planned) and each._goes_by_position]
+        cached = self.purpose == "loader" and in_block(source)
+        return cached or any(each is source for each in reachable(needy, _inputs))
 
 
 class Outline(Planner):

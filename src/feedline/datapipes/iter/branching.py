@@ -214,6 +214,10 @@ class _Part(Planned[Any]):
         self.seed = checks.integer("seed", seed)
         return self
 
+    @property
+    def _goes_by_position(self) -> bool:
+        return self.key_fn is None
+
     def _plan(self, plan: Planner) -> Pipe[Any]:
         # As a stream, because the parts of an indexed pipe would not keep its order.
         stream = Pipe[Any](Counted(plan(self.main_datapipe)._stage, _same, "random_split"))

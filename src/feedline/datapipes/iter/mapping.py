@@ -11,11 +11,12 @@ from typing import Any
 from feedline.core import checks
 from feedline.core.stage import function_name
 from feedline.datapipes import pytorch
-from feedline.datapipes.base import DataChunk, IterDataPipe, T_co
+from feedline.datapipes.base import DataChunk, T_co
 from feedline.datapipes.iter.absent import TORCHARROW
+from feedline.datapipes.nesting import Steady, seeded_flatmap
 from feedline.datapipes.planning import Input, Outline, Planned, Planner, datapipe
 from feedline.pipe import Pipe
-from feedline.stages.columns import Column
+from feedline.stages.columns import Column, columns
 from feedline.stages.maps import Map
 from feedline.workers.per_worker import per_worker
 
@@ -82,23 +83,18 @@ class Filter(Calling[T_co]):
         return plan(self.datapipe).filter(self.filter_fn, self.input_col, inline=plan.inline(self))
 
 
-class _Repeatable:
-    """A function whose result, if it is a datapipe, is read with a fixed seed: lanes and resumes need it to repeat."""
-
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn, self.__name__ = fn, function_name(fn)
-
-    def __call__(self, *fields: Any) -> Any:
-        result = self.fn(*fields)
-        return result.__feedline_pipe__() if issubclass(type(result), IterDataPipe) else result
-
-
-def _own_parts(*fields: Any) -> Any:
+def own_parts(*fields: Any) -> Any:
     return fields[0] if len(fields) == 1 else fields
 
 
-def parts_fn(fn: Callable[..., Any] | None, plan: Planner) -> Callable[..., Any]:
-    return _Repeatable(fn or _own_parts) if plan.purpose == "loader" else fn or _own_parts
+def flattened(source: Any, plan: Planner, inline: bool) -> Pipe[Any]:
+    """The plan of a datapipe that has the arguments of `flatmap`."""
+    pipe, fn = plan(source.datapipe), source.fn or own_parts
+    if plan.steady(source):
+        return pipe.flatmap(Steady(fn), source.input_col, inline=inline)
+    if plan.purpose == "loader":
+        return seeded_flatmap(pipe, fn, columns(source.input_col, writes=False), inline)
+    return pipe.flatmap(fn, source.input_col, inline=inline)
 
 
 @datapipe("flatmap")
@@ -115,8 +111,7 @@ class FlatMapper(Calling[T_co]):
     input_col: Column = None
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
-        inline = self.fn is None or plan.inline(self)
-        return plan(self.datapipe).flatmap(parts_fn(self.fn, plan), self.input_col, inline=inline)
+        return flattened(self, plan, self.fn is None or plan.inline(self))
 
 
 def _on_columns(fn: Callable[[Any], Any], input_col: Any, batch: list[Any]) -> Any:

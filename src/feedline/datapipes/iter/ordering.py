@@ -11,7 +11,8 @@ from typing import Any
 from feedline.core import checks, seeds
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize, buffer_spec
 from feedline.datapipes.base import DataChunk, T_co
-from feedline.datapipes.iter.mapping import Calling, parts_fn
+from feedline.datapipes.iter.mapping import Calling, flattened, own_parts
+from feedline.datapipes.nesting import Seeded
 from feedline.datapipes.planning import Input, Planned, Planner, Random, datapipe
 from feedline.datapipes.stages import Counted, Drawing
 from feedline.pipe import Pipe
@@ -72,10 +73,9 @@ class InBatchShuffler(Random[DataChunk[T_co]]):
         )
 
 
-def _interleaved(
-    fn: Callable[[Any], Iterable[Any]], width: int | None, items: Iterator[Any], key: int
-) -> Iterator[Any]:
-    waiting = (iter(fn(item)) for item in items)
+def _interleaved(fn: Callable[..., Iterable[Any]], width: int | None, items: Iterator[Any], key: int) -> Iterator[Any]:
+    inner = seeds.key(key, "parts")
+    waiting = (iter(fn(item, seeds.draw(inner, number))) for number, item in enumerate(items))
     live = list(islice(waiting, width))
     for step in count():
         if not live:
@@ -102,11 +102,11 @@ class ShuffledFlatMapper(Random[T_co], Calling[T_co]):
     buffer_size: int | None = 100
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
-        pipe, fn = plan(self.datapipe), parts_fn(self.fn, plan)
+        pipe, fn = plan(self.datapipe), Seeded(self.fn or own_parts)
         if (spec := buffer_spec(self.buffer_size)).max_bytes is not None:
             raise ValueError("shuffled_flatmap holds iterators, whose bytes cannot be counted.\nLeave max_bytes out.")
         if not self._enabled:
-            return pipe.flatmap(fn, self.input_col, inline=True)
+            return flattened(self, plan, inline=True)
         fields = columns(self.input_col, writes=False)
         mix = partial(_interleaved, fn if fields is None else OverColumns(fn, fields), spec.buffer_size)
         return Pipe(Drawing(pipe._stage, mix, "shuffled_flatmap", self._seed, spec.buffer_size))
