@@ -138,3 +138,11 @@ def test_a_users_service_is_called_through_the_life_of_the_loader():
     assert log == ["initialize", "epoch", "finalize", b"saved,", "epoch", "end", "finalize"]
     with pytest.raises(RuntimeError, match="shut down"):
         iter(loader)
+
+
+def test_an_iterator_that_is_dropped_unread_does_not_cost_the_rest_of_a_resumed_epoch():
+    loader = DataLoader2(numbers(5))
+    next(iter(loader))
+    resumed = DataLoader2.from_state(loader.state_dict())
+    iter(resumed)
+    assert (list(resumed), list(resumed)) == ([1, 2, 3, 4], [0, 1, 2, 3, 4])

@@ -4,12 +4,14 @@ import sys
 from datetime import timedelta
 from itertools import islice
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
 from feedline import dataloader2 as dl2
-from tests.datapipes.support import EVERY_NUMBER_ONCE, sharded
+from tests.datapipes.support import EVERY_NUMBER_ONCE, numbers, sharded
 
 meeting, rank = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo", f"file://{meeting}", timedelta(seconds=60), world_size=2, rank=rank)
@@ -41,5 +43,17 @@ with loader2(sharded(25).filter(lambda x: x != 3).map(int), 0) as loader, loader
     list(islice(items, 4))
     resumed.load_state_dict(loader.state_dict())
     assert list(resumed) == list(items)
+
+by_hand = numbers(9).filter(lambda x: x % 2 == rank)
+for datapipe in (by_hand, by_hand.sharding_filter(SHARDING_PRIORITIES.MULTIPROCESSING)):
+    with loader2(datapipe, 0) as loader, loader2(datapipe, 0) as resumed, pytest.warns(match="no sharding_filter"):
+        assert of_all_ranks(loader) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+        next(iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        loader.shutdown()
+        assert of_all_ranks(resumed) == [[2, 4, 6], [3, 5, 7]]
+
+with loader2(sharded().concat(numbers(4)), 0) as loader, pytest.warns(match="IterableWrapper pass no sharding_filter"):
+    assert len(list(loader)) == 14
 
 dist.destroy_process_group()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import pickle
+import warnings
 import weakref
 from abc import ABC
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,12 +19,12 @@ from feedline.dataloader2.random import SeedGenerator, dist_share_seed
 from feedline.dataloader2.reading_service import InProcessReadingService, ReadingServiceInterface, Setup
 from feedline.dataloader2.utils import WorkerInfo
 from feedline.datapipes.base import IterDataPipe, MapDataPipe
-from feedline.datapipes.graph import copy_graph
+from feedline.datapipes.graph import copy_graph, reachable, streams_read_by
 from feedline.datapipes.planning import Planner
 from feedline.datapipes.pytorch import fresh_seed
-from feedline.datapipes.running import applied_share
+from feedline.datapipes.running import applied_share, marks_rank_split, sources_outside_rank_split
 from feedline.loader import Loader
-from feedline.run.driver import Run
+from feedline.run.driver import Driver, Run
 from feedline.run.state import check_format
 
 T_co = TypeVar("T_co", covariant=True)
@@ -70,6 +71,8 @@ class DataLoader2(Generic[T_co]):
         self._setup: Setup | None = None
         self._loader: Loader[T_co] | None = None
         self._loaded: Mapping[str, Any] | None = None
+        self._resumed: tuple[Mapping[str, Any], Driver] | None = None
+        """The latest pass and its state, if it began in mid-epoch."""
         self._seed: int | None = None
         self._epoch: int | None = None
         """The last pass's. Epochs stand in for seeds, because a new seed would need new workers."""
@@ -115,7 +118,7 @@ class DataLoader2(Generic[T_co]):
         if setup.group is not None:
             if share != WHOLE:
                 raise ValueError("DistributedReadingService splits by itself.\nLeave the call of apply_sharding out.")
-            pipe, place = pipe.fullsync(setup.timeout or 1800), {"group": setup.group}
+            pipe, place = pipe.fullsync(setup.timeout or 1800), _place_among_ranks(stream, setup.group)
         workers: Any = setup.workers
         if workers and calls:
             workers = services.InitializedWorkers(workers, setup.start_method, tuple(calls))
@@ -125,7 +128,10 @@ class DataLoader2(Generic[T_co]):
         """Start the next epoch, or go on from a loaded state. An earlier iterator stops working."""
         setup = self._set_up()
         self._retire_iterator()
-        epoch = self._next_epoch(setup)
+        if self._loaded is None and self._resumed is not None and not self._resumed[1].handed:
+            # A framework may call `iter` more than once before it reads. That must not cost the rest of the epoch.
+            self._loaded = None if self._resumed[1].finished else self._resumed[0]
+        loaded, epoch = self._loaded, self._next_epoch(setup)
         self.reading_service.initialize_iteration(SeedGenerator(epoch))
         if self._loader is None or setup.reset is not None or not _only_built_in(self.reading_service):
             self._close_loader()
@@ -136,6 +142,7 @@ class DataLoader2(Generic[T_co]):
         self._loaded, self._epoch = None, epoch
         iterator = DataLoader2Iterator(self, iter(self._loader))
         self._iterator = weakref.ref(iterator)
+        self._resumed = (loaded, iterator._run._driver) if loaded and loaded["loader"]["position"] else None
         return iterator
 
     def _retire_iterator(self) -> None:
@@ -199,6 +206,27 @@ class DataLoader2(Generic[T_co]):
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+def _place_among_ranks(datapipe: IterDataPipe[Any], group: Any) -> dict[str, Any]:
+    """As in TorchData, a graph is split only if it says so: without a mark, the program may have split it by hand."""
+    outside = sources_outside_rank_split(datapipe) if group.size() > 1 else []
+    if not outside:
+        return {"group": group}
+    if not any(map(marks_rank_split, reachable([datapipe], streams_read_by))):
+        warnings.warn(
+            f"This datapipe has no sharding_filter for ranks, so each of the {group.size()} ranks reads all of it. "
+            "Add sharding_filter(), unless each rank has built it over data of its own.",
+            stacklevel=4,
+        )
+        return {"rank": 0, "world_size": 1}
+    warnings.warn(
+        f"The items of {outside[0]!r} pass no sharding_filter. feedline splits them over the ranks all the same, which "
+        "loses records unless all ranks have the same ones there. Add sharding_filter() to that branch, or split all "
+        "branches by hand and use none.",
+        stacklevel=4,
+    )
+    return {"group": group}
 
 
 def _only_built_in(service: Any) -> bool:

@@ -161,7 +161,10 @@ class PrototypeMultiProcessingReadingService(MultiProcessingReadingService):
 
 
 class DistributedReadingService(ReadingServiceInterface):
-    """Splits the data over torch.distributed's ranks. They share rank 0's seed, and end together within `timeout`."""
+    """Splits the data over torch.distributed's ranks at the graph's `sharding_filter`, if it has one.
+
+    The ranks share rank 0's seed, and end together within `timeout`.
+    """
 
     def __init__(self, timeout: float = 1800) -> None:
         self.timeout = checks.seconds("timeout", timeout)

@@ -29,6 +29,17 @@ def applied_share(datapipe: Input) -> Share:
     return shares.pop() if shares else WHOLE
 
 
+def marks_rank_split(datapipe: Input) -> bool:
+    """Whether TorchData would split the stream over ranks at this very datapipe."""
+    return datapipe.splits_ranks if isinstance(datapipe, ShardingFilter) else hasattr(type(datapipe), "apply_sharding")
+
+
+def sources_outside_rank_split(datapipe: Input) -> list[Input]:
+    """The sources from which items reach `datapipe` without passing such a mark."""
+    graph = reachable([datapipe], lambda each: [] if marks_rank_split(each) else streams_read_by(each))
+    return [each for each in graph if not marks_rank_split(each) and not streams_read_by(each)]
+
+
 def native_pipe(datapipe: Input) -> Pipe[Any]:
     if (share := applied_share(datapipe)) != WHOLE:
         raise ValueError(

@@ -15,7 +15,8 @@ from feedline.datapipes.base import T_co
 from feedline.datapipes.planning import Input, Planned, Planner, datapipe
 from feedline.pipe import Pipe
 
-_DEFAULT_GROUP = 1
+_DEFAULT_GROUP, _RANKS_GROUP = 1, 2
+"""The values of torch's `SHARDING_PRIORITIES`."""
 
 
 @datapipe("sharding_filter")
@@ -55,6 +56,10 @@ class ShardingFilter(Planned[T_co]):
             if self.sharding_group_filter in (None, group):
                 whole = Share(whole.lane * part.lanes + part.lane, whole.lanes * part.lanes)
         return whole
+
+    @property
+    def splits_ranks(self) -> bool:
+        return self.sharding_group_filter in (None, _RANKS_GROUP)
 
     def set_seed(self, seed: int) -> Self:
         """Take the seed of the next pass, which all shards must have in common."""
