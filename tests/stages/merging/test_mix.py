@@ -140,13 +140,10 @@ CHANGES = [{"b": 5, "c": 1}, {"a": 2, "b": 0, "c": 1}, {"a": 1, "b": 1, "c": 0},
 def test_through_changes_in_a_row_every_record_comes_once_and_each_state_resumes_exactly(later, lanes):
     options = {"lanes": lanes, "uneven": "keep"}
     items, state = cut(mixture({"b": 1, "c": 1}, LATER[later]), 70, **options)
-    if later == "a generator" and lanes > 1:
+    if later in ("a generator", "a fork") and lanes > 1:
         with pytest.raises(fl.StateError, match="comes before the split into lanes"):
             go_on(mixture(CHANGES[0], LATER[later]), state, **options)
         return
-    if later == "a fork" and lanes > 1:
-        options["lanes"] = 1
-        items, state = cut(mixture({"b": 1, "c": 1}, LATER[later]), 7, **options)
     for weights, n in zip(CHANGES, [3, 40, 0, 25], strict=True):
         pipe = mixture(weights, LATER[later])
         unbroken, _ = go_on(pipe, state, **options)
@@ -185,3 +182,14 @@ def test_a_state_that_lacks_a_source_is_an_error_and_not_a_fresh_start():
     del state["position"]["mark"]["sources"]["b"]
     with pytest.raises(fl.StateError, match="lacks the key 'b'"):
         go_on(pipe, state)
+
+
+@pytest.mark.parametrize("stop", ["all_exhausted", "cycle_until_all_exhausted"])
+def test_a_mix_that_had_ended_into_a_buffer_stays_ended_after_a_change(stop):
+    def pipe(weights):
+        return mixture(weights, lambda mixed: mixed.shuffle(50), n=10, stop=stop)
+
+    before, state = cut(pipe({"a": 1}), 3)
+    some, state = go_on(pipe({"a": 1, "b": 1}), state, 2)
+    after = rest(pipe({"a": 1, "b": 1}), state)
+    assert before + some + after == list(pipe({"a": 1}))

@@ -93,7 +93,7 @@ class Branch(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         def make() -> Hub:
-            return Hub(self.source, lambda: Context(ctx.run, self.source, ctx.lane, ctx.share, ctx.passes))
+            return Hub(self.source, lambda: Context(ctx.run, self.source, ctx.lane, ctx.share, ctx.passes, ctx.lanes))
 
         # A `cycle` over one branch opens it when its siblings are under way. It then reads the input for itself.
         alone = mark is not None and bool(mark["alone"])

@@ -122,10 +122,11 @@ class _Sampler:
 
         weights, until = self._schedule.at(self._drawn)
         live = [source for source in self._sources if source.stream is not None and weights.get(source.name)]
-        if self._stage.reopens and all(source.passes for source in live):
-            self._ended = True
-        if self._ended or not live:
-            self._ended, self._last = True, None
+        if not self._ended and (not live or (self._stage.reopens and all(source.passes for source in live))):
+            # The end takes a draw, so that weights which change after it cannot undo it in a replay.
+            self._ended, self._drawn = True, self._drawn + 1
+        if self._ended:
+            self._last = None
             return False
         *bounds, total = accumulate(weights[source.name] for source in live)
         spots = seeds.fractions(self._key, np.arange(self._drawn, min(until, self._drawn + _BLOCK))) * total

@@ -30,7 +30,8 @@ class Schedule:
                 raise StateError(
                     f"{ctx.stage.label} at {ctx.stage.made_at} comes before the split into lanes, so its weights can "
                     "change only between epochs: each lane would change them at another record.\n"
-                    'Use stop="all_exhausted" or "never", with no groupby, zip or apply after the mix.'
+                    'Use stop="all_exhausted" or "never", with no groupby, zip or apply after the mix. '
+                    "loader.explain() shows where the split is."
                 )
             ctx.run.replay_on_demand = True
 
