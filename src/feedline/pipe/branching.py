@@ -15,7 +15,7 @@ from feedline.pipe.weights import checked_weights
 from feedline.run.driver import Run
 from feedline.stages.branching.branches import Branch, Demux, Fork, Unzip
 from feedline.stages.branching.junction import Junction
-from feedline.stages.branching.random_split import RandomPart, unsteady
+from feedline.stages.branching.random_split import RandomPart, depth_in, unsteady
 
 if TYPE_CHECKING:
     from feedline.pipe import Pipe
@@ -145,7 +145,8 @@ class Branching(PipeBase[T_co]):
                 raise ValueError("A split by key has no exact sizes.\nLeave total_length or key_fn out.")
             if (length := self._stage.length(WHOLE)) not in (None, total_length):
                 raise ValueError(f"total_length is {total_length:,}, and the pipe has {length:,} items.")
-        parts = [self._of(RandomPart(self._stage, values, at, seed, key_fn, total_length)) for at in range(len(values))]
+        how = seed, key_fn, total_length, depth_in(self._stage, seed, by_key=key_fn is not None)
+        parts = [self._of(RandomPart(self._stage, values, at, *how)) for at in range(len(values))]
         return parts if target is None else parts[list(named).index(checks.one_of("target", target, named))]
 
     def replace_buffer(self, old: BufferSpec, new: BufferSize) -> Pipe[T_co]:

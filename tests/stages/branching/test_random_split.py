@@ -106,3 +106,21 @@ def test_a_state_does_not_load_into_another_split():
     _, state = cut(fl.items(range(9)).random_split([1, 1], 0)[0], 2)
     with pytest.raises(fl.StateError, match="seed=1, but the state was saved with seed=0"):
         rest(fl.items(range(9)).random_split([1, 1], 1)[0], state)
+
+
+@pytest.mark.parametrize("key_fn", [None, str])
+def test_a_part_splits_again_in_proportion_with_the_same_seed(key_fn):
+    part = fl.items(lambda: range(4000))
+    for size in (2000, 1000, 500):
+        part, other = part.random_split([1, 1], key_fn=key_fn)
+        assert [len(list(each)) for each in (part, other)] == pytest.approx([size, size], rel=0.15)
+    assert list(other.header(5)) == ([6, 9, 11, 14, 17] if key_fn is None else [2, 18, 23, 25, 29])
+
+
+def test_records_that_are_numbered_afresh_after_a_random_map_need_a_key():
+    drawn = fl.items(range(100)).random_map(lambda n, rng: [n] * (rng.random() < 0.7))
+    for renumbered in (drawn.flatmap(), drawn.filter(bool).batch(1)):
+        with pytest.raises(ValueError, match="would leak"):
+            renumbered.random_split([1, 1])
+    train, valid = (fl.Loader(part.flatmap()) for part in drawn.filter(bool).random_split([1, 1]))
+    assert not {*train, *train} & {*valid, *valid}

@@ -16,7 +16,10 @@ from feedline.core.indices import Indices, Permutation, Shift
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
+from feedline.stages.branching.branches import Branch
+from feedline.stages.branching.junction import Junction
 from feedline.stages.cycle import Cycle
+from feedline.stages.maps import Dropping
 from feedline.stages.sharding import ShardingFilter
 from feedline.stages.sources import Streamed
 
@@ -30,6 +33,8 @@ class RandomPart(Unary):
     seed: int
     key_fn: Callable[[Any], Any] | None = None
     total_length: int | None = None
+    depth: int = 0
+    """How many splits before it hash alike. With their hash, it would find all its records in one stretch."""
 
     name = "random_split"
     itemwise = True
@@ -74,7 +79,8 @@ class RandomPart(Unary):
         return Cursor(items, stream.position, trace=stream.trace)
 
     def _by_hash(self, stream: Stream) -> Iterator[Any]:
-        key, key_fn, own = seeds.key(self.seed, self.name), self.key_fn, self._range(2**64)
+        key = seeds.key(self.seed, self.name, self.depth) if self.depth else seeds.key(self.seed, self.name)
+        key_fn, own = self.key_fn, self._range(2**64)
         for item in stream.items:
             if key_fn is None:
                 # The trace's number, unlike a count, stays the same when a filter or `on_error` drops other records.
@@ -132,11 +138,22 @@ def _plain(key: Any) -> Any:
     raise TypeError(f"key_fn must give a string, bytes, an integer or a tuple of them, not {key!r:.60}.")
 
 
+def depth_in(plan: Stage, seed: int, *, by_key: bool) -> int:
+    """The `depth` of a split of `plan`."""
+    earlier = (stage for stage in walk(plan) if isinstance(stage, RandomPart) and stage._total is None)
+    alike = (stage for stage in earlier if stage.seed == seed and (stage.key_fn is not None) == by_key)
+    return max((stage.depth + 1 for stage in alike), default=0)
+
+
 def unsteady(plan: Stage) -> Stage | None:
     """A stage through which one record could come at different indices: in another epoch, pass or lane."""
     for stage in walk(plan):
         reorders = stage.draws and not stage.transparent and bool(stage.inputs or not stage.indexed)
         reshuffles = isinstance(stage, Streamed) and hasattr(stage.data, "set_epoch")
         if reorders or reshuffles or isinstance(stage, Cycle | ShardingFilter):
+            return stage
+        # After a random map, which items reach a stage that numbers afresh, or how many it makes, may be up to chance.
+        keeps_numbers = stage.transparent or isinstance(stage, Dropping | RandomPart | Junction | Branch)
+        if not keeps_numbers and any(earlier.draws for earlier in walk(stage)) and stage.length(WHOLE) is None:
             return stage
     return None
