@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from operator import length_hint
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from feedline.core import seeds
@@ -82,11 +81,12 @@ class _Walk:
         self._next_step = step
         self._steps: Sequence[int] = ()
         self._indices: Sequence[int] = ()
-        self._left: Iterator[Any] = iter(())
+        self._left: Any = iter(())
+        self._remaining: Callable[[], int] = self._left.__length_hint__
         self._start = step
 
     def blocks(self) -> Iterator[Iterator[Any]]:
-        while length_hint(self._left) or self._load():
+        while self._remaining() or self._load():
             table = self._stage.table
             yield self._left if table is None or isinstance(table, range) else map(table.__getitem__, self._left)
 
@@ -98,6 +98,7 @@ class _Walk:
             if indices:
                 self._start, self._steps, self._indices = start, steps, indices
                 self._left = iter(self._values(indices))
+                self._remaining = self._left.__length_hint__
                 return True
         return False
 
@@ -130,12 +131,12 @@ class _Walk:
         return steps if len(kept) == len(steps) else kept.tolist(), indices.tolist()
 
     def mark(self) -> int:
-        taken = len(self._steps) - length_hint(self._left)
+        taken = len(self._steps) - self._remaining()
         return self._steps[taken - 1] + 1 if taken else self._start
 
     def trace(self) -> Trace:
         try:
-            return self._indices[-1 - length_hint(self._left)], None
+            return self._indices[-1 - self._remaining()], None
         except IndexError:  # Nothing has been taken yet.
             return -1, None
 
