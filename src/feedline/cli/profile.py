@@ -12,7 +12,7 @@ from typing import Any
 
 from feedline.cli.output import UsageError, print_json
 from feedline.cli.reading import positive
-from feedline.insight.profile import measure
+from feedline.insight.profile import HasLoader, measure
 from feedline.loader import Loader
 
 SUMMARY = "Profile the pipe or loader that a function returns, and name its bottleneck."
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         pipeline = _build(arguments.target)
         if arguments.workers is not None:
-            if isinstance(pipeline, Loader):
+            if isinstance(pipeline, Loader | HasLoader):
                 raise UsageError(f"--workers is for a pipe, and {arguments.target} gives a loader, which has its own.")
             pipeline = Loader(pipeline, workers=arguments.workers)
         report = measure(pipeline, arguments.items, arguments.seconds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from feedline.core import checks
 from feedline.core.stage import Stage, rewrite, walk
@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 DEFAULT_SECONDS = 10.0
 
 
-def profile(pipeline: Pipe[Any] | Loader[Any], *, items: int | None = None, seconds: float | None = None) -> Report:
+@runtime_checkable
+class HasLoader(Protocol):
+    """A loader of another kind, such as `feedline.torch.DataLoader`."""
+
+    def __feedline_loader__(self) -> Loader[Any]: ...
+
+
+def profile(
+    pipeline: Pipe[Any] | Loader[Any] | HasLoader, *, items: int | None = None, seconds: float | None = None
+) -> Report:
     """Read from a pipe or loader as fast as it goes, print what each stage cost, and name the bottleneck.
 
     It stops after `items`, after `seconds`, or at the end of the epoch; with neither limit, after 10 seconds. A loader
@@ -47,7 +56,9 @@ def measure(pipeline: object, items: int | None, seconds: float | None) -> Repor
 
     items = None if items is None else checks.positive("items", items)
     seconds = None if seconds is None else checks.seconds("seconds", seconds)
-    if isinstance(pipeline, Loader):
+    if isinstance(pipeline, HasLoader):
+        loader = pipeline.__feedline_loader__()
+    elif isinstance(pipeline, Loader):
         loader = pipeline
         _refuse_one_shot_sources(loader._stage)
     else:
