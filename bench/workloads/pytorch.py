@@ -91,13 +91,13 @@ def race_loaders(bench, data, at_least, rounds):
 
 @workload("feedline.torch.DataLoader on a map-style dataset of 500x375 JPEGs, batch 32, 2 workers")
 def jpegs(bench: Bench) -> None:
-    count = bench.size(640, quick=128)
-    race_loaders(bench, Photos(dataset(f"jpeg-files-{count}", lambda folder: write_jpeg_files(folder, count))), 1.05, 5)
+    count = bench.size(512, quick=128)
+    race_loaders(bench, Photos(dataset(f"jpeg-files-{count}", lambda folder: write_jpeg_files(folder, count))), 1.05, 3)
 
 
 @workload("feedline.torch.DataLoader on batches of 19 MB, 2 workers")
 def large_batches(bench: Bench) -> None:
-    race_loaders(bench, Tensors(32 * bench.size(80)), 4, 5)
+    race_loaders(bench, Tensors(32 * bench.size(60)), 4, 3)
 
 
 class Counted:

@@ -104,6 +104,16 @@ def test_it_yields_what_torchs_loader_yields(arguments, workers):
         assert repr(list(ours)) == repr(list(theirs))
 
 
+def test_large_batches_arrive_as_torch_collates_them():
+    image = torch.rand(100, 300, 3)
+    rows = [
+        {"view": image.permute(2, 0, 1) + n, "pair": (image.numpy() * n, image.bfloat16()), "n": n} for n in range(5)
+    ]
+    torch.testing.assert_close(list(DataLoader(rows, 2, num_workers=1)), list(data.DataLoader(rows, 2)), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(DataLoader([image, image[:1]], 2, num_workers=1))
+
+
 def test_the_stream_is_the_same_for_any_workers_and_no_draw_repeats():
     def two_epochs(**options):
         loader = seeded(0, Augmented(), 4, shuffle=True, **options)

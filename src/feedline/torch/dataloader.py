@@ -17,10 +17,11 @@ from feedline.run.lanes.merge import taking_apart
 from feedline.stages.devices import Pin, with_index
 from feedline.stages.maps import Map
 from feedline.stages.parallel.pools import Placement, StartMethod, Threads
+from feedline.stages.sources import has_state
 from feedline.torch.hosting import Batches, Hosted
 from feedline.torch.randomness import draw_seeds
 from feedline.torch.sampling import Fetch, Sampled, restore_samplers, save_samplers
-from feedline.torch.worker import NumberedProcesses, become_worker
+from feedline.torch.worker import NumberedProcesses, become_worker, collate_for_sending
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -114,6 +115,20 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self._engine is not None:
             self._engine.close()
 
+    def __feedline_loader__(self) -> Loader[Any]:
+        """A loader for `feedline.profile`. It has samplers of its own, so this one's order stays as it is."""
+        dataset = self.dataset
+        if self._order is None and not self.num_workers and (has_state(dataset) or isinstance(dataset, Iterator)):
+            raise ValueError(
+                f"{type(dataset).__name__} keeps its own position, so a profile would use up the loader's items.\n"
+                "Profile a loader with num_workers above 0, whose workers read copies of it."
+            )
+        self._draw_seeds()
+        twin = copy.copy(self)
+        samplers = {"sampler": self.sampler, "batch_sampler": self.batch_sampler}
+        vars(twin).update(copy.deepcopy(samplers, {id(dataset): dataset}))
+        return twin._new_engine(0)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engine": None}
 
@@ -157,6 +172,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         fetch = Fetch(dataset, self.collate_fn, batched=self.batch_sampler is not None)
         if not self.num_workers:
             return Map(indices, fetch, "DataLoader", random="globals")
+
+        if fetch.collate is torch.utils.data.default_collate and fetch.batched and not hasattr(dataset, "__getitems__"):
+            fetch = Fetch(dataset, collate_for_sending, batched=True)
 
         def in_worker() -> Fetch:
             become_worker(dataset, init, drawn, first_epoch)

@@ -87,7 +87,7 @@ class PipeDataset(IterableDataset[T]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch.share_memory_()
 
     def __iter__(self) -> Iterator[T]:
         info = _this_worker()

@@ -111,9 +111,8 @@ class Batches:
 
 def _forget_loaded_state(dataset: Any) -> None:
     """A Hugging Face stream would otherwise start each later pass of the same epoch from there too."""
-    if (library := sys.modules.get("datasets")) is not None and isinstance(
-        dataset, getattr(library, "IterableDataset", ())
-    ):
+    stream: Any = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+    if isinstance(dataset, stream):
         dataset.load_state_dict({})
 
 

@@ -35,9 +35,9 @@ class LightningLoader(Generic[T_co]):
                 "Build it inside train_dataloader()."
             )
         self._loader, self._trainer = loader, trainer
-        # Lightning builds a new loader for each epoch if it is told to reload them.
+        # Lightning loads no state into a loader that it has rebuilt for a new epoch, or resumed at an epoch's end.
         if loader.epoch == 0:
-            loader.set_epoch(trainer.current_epoch)
+            loader.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
         self._states: deque[_State] = deque([loader.state_dict()], maxlen=2)
         """After the last batch handed over, and after the one before."""
         self._handed = 0

@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 # The one private part of torch in use: `get_worker_info()` reads a variable of this module.
 from torch.utils.data._utils import worker as torch_worker
 
 from feedline.stages.parallel.pools import StartMethod
 from feedline.torch.randomness import seed_each
+from feedline.workers.stacks import deferred_stack, deferring
 
 if TYPE_CHECKING:
     from feedline.workers.pool import Pool
@@ -55,6 +58,20 @@ def become_worker(dataset: Any, init: Callable[[int], object] | None, seeds: Seq
         init(worker_id)
 
 
+def collate_for_sending(samples: list[Any]) -> Any:
+    """`default_collate`, but large tensors are stacked straight into the memory that the trainer reads."""
+    # A lone sample may be a buffer that the dataset fills again for the next batch, before this one is sent.
+    direct = len(samples) > 1 and _is_plain(samples[0])
+    return (deferring(default_collate) if direct else default_collate)(samples)
+
+
+def _is_plain(sample: Any) -> bool:
+    """Whether collating it runs no code of the user's, which would expect real tensors."""
+    if type(sample) in (dict, list, tuple):
+        return all(map(_is_plain, sample.values() if type(sample) is dict else sample))
+    return type(sample) in (torch.Tensor, np.ndarray, int, float, bool, str, bytes) or isinstance(sample, np.generic)
+
+
 def _collate_in_private_memory() -> None:
     """In a worker, `default_collate` maps new shared memory for each batch, which only torch's transport needs."""
     from torch.utils.data._utils.collate import default_collate_fn_map
@@ -62,6 +79,9 @@ def _collate_in_private_memory() -> None:
     stack = default_collate_fn_map[torch.Tensor]
 
     def collate(batch: Any, **options: Any) -> Any:
+        alike = all(type(row) is torch.Tensor and row.shape == batch[0].shape for row in batch)
+        if alike and (deferred := deferred_stack(batch, as_tensor=True)) is not None:
+            return deferred
         info = swap_worker_info(None)
         try:
             return stack(batch, **options)

@@ -172,7 +172,7 @@ class _Epoch:
     def items(self) -> Iterator[Any]:
         steps = self._begin()
         yield from self._padded(steps) if self._rule.pad else steps.items()
-        left_out = 0
+        left_out: float = 0
         if isinstance(steps, _Counted):
             shortest, longest = self._stage.extremes() or (0, 0)
             left_out = 0 if self._rule.pad else self._left_of_known(steps.at, shortest, longest)

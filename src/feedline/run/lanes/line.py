@@ -7,6 +7,7 @@ still make the same collective calls, and the next pass finds none left over.
 
 from __future__ import annotations
 
+import importlib
 import queue
 import threading
 import time
@@ -119,7 +120,7 @@ class Line:
         return self._reduce(values)
 
     def _connect(self, call: Call) -> None:
-        from torch.distributed import PrefixStore, ProcessGroupGloo
+        dist: Any = importlib.import_module("torch.distributed")
 
         # Connecting takes all the ranks, so they have all done it equally often, whatever each has tried alone.
         store, connections = self._store, f"{self._name}/connections of {self._rank}"
@@ -133,7 +134,7 @@ class Line:
                 raise ConnectionError("The pass ended before all the ranks had come.")
             store.add(arrivals, 1)
         store.add(connections, 1)
-        self._gloo = ProcessGroupGloo(PrefixStore(name, store), self._rank, self._size, _CONNECTING)
+        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(name, store), self._rank, self._size, _CONNECTING)
 
     def _reduce(self, values: list[int], operation: str = "MIN") -> list[int]:
         import torch
