@@ -99,6 +99,9 @@ def scenarios(rank, record, folder):
     with fl.Loader(lopsided([999] * 4)) as loader:
         record("left", outcome(islice(loader, 2 if rank == 3 else None)))
 
+    with fl.Loader(lopsided([6, 5, 7, 5, 5, 9, 5, 6]).batch(2), workers=1, lanes=8, start_method="fork") as loader:
+        record("workers", outcome(loader, train))
+
     record("seeds", outcome(fl.Loader(lopsided([3] * 4), seed=rank // 3)))
     record("wrong size", outcome(fl.Loader(lopsided([3] * 2), rank=rank % 2, world_size=2)))
 
@@ -159,6 +162,12 @@ def test_ranks_agree_on_the_epoch_that_one_process_would_run(job, number):
     for epoch in zip(*job[f"case {number}"], strict=True):
         assert [error for _, error in epoch] == [None] * 4
         assert in_turn(items for items, _ in epoch) == expected
+
+
+def test_ranks_with_workers_agree_too(job):
+    expected = fl.Loader(lopsided([6, 5, 7, 5, 5, 9, 5, 6]).batch(2), lanes=8)
+    assert [error for _, error in job["workers"]] == [None] * 4
+    assert in_turn(items for items, _ in job["workers"]) == [tuple(batch) for batch in expected]
 
 
 def test_the_warning_counts_what_all_ranks_leave_out(job):
