@@ -14,6 +14,7 @@ from torch.utils import data
 
 import feedline as fl
 from feedline.torch import DataLoader
+from tests.datapipes.support import EVERY_NUMBER_ONCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
 
@@ -330,3 +331,27 @@ def test_stored_states_still_resume(samples):
     map_style.load_state_dict(states["map-style"])
     iterable.load_state_dict(states["iterable"])
     assert (lists(map_style), lists(iterable)) == ([[7, 8, 5], [4, 9, 2], [6]], [[4, 5, 6], [7]])
+
+
+class SharedOrder(data.IterableDataset):
+    def __iter__(self):
+        worker = data.get_worker_info()
+        return iter(random.Random(worker.seed - worker.id).sample(range(24), 24)[worker.id :: worker.num_workers])
+
+
+def test_a_workers_seed_less_its_number_is_the_same_in_all_workers():
+    loader = DataLoader(SharedOrder(), None, num_workers=2)
+    first, second = list(loader), list(loader)
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(24))
+
+
+def test_a_ported_datapipe_that_draws_gives_each_record_once_and_resumes_in_a_later_epoch():
+    def build():
+        return DataLoader(EVERY_NUMBER_ONCE["buckets"](), None, num_workers=2, persistent_workers=True)
+
+    loader, resumed = build(), build()
+    assert sorted(loader) == list(range(24))
+    next(items := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(items)

@@ -162,6 +162,10 @@ class IterDataPipe(DataPipe, Generic[T_co]):
 
         return native_pipe(self)
 
+    def __feedline_epoch__(self, epoch: int) -> None:
+        """Number the next pass in a DataLoader's worker. One that was restarted has not seen the earlier ones."""
+        self._feedline_passes = epoch
+
     if not TYPE_CHECKING:
 
         @property

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import IterDataPipe, get_worker_info, graph_settings
+from torch.utils.data import IterDataPipe, get_worker_info, graph, graph_settings
 
 from feedline.core import portable, seeds
 from feedline.core.context import Context
@@ -61,6 +61,9 @@ class Batches:
         if isinstance(dataset, IterDataPipe):
             shared = torch.Generator().manual_seed(seeds.key(self.seeds, mark["epoch"]) >> 1)
             graph_settings.apply_random_seed(dataset, shared)
+            for each in graph_settings.get_all_graph_pipes(graph.traverse_dps(dataset)):
+                if (number_pass := getattr(type(each), "__feedline_epoch__", None)) is not None:
+                    number_pass(each, mark["epoch"])
         if mark["dataset"] is not None:
             dataset.load_state_dict(portable.unpack(mark["dataset"]))
         iterator: Any = iter(dataset)

@@ -13,6 +13,7 @@ from torch.utils.data import default_collate
 # The one private part of torch in use: `get_worker_info()` reads a variable of this module.
 from torch.utils.data._utils import worker as torch_worker
 
+from feedline.core.seeds import key
 from feedline.stages.parallel.pools import StartMethod
 from feedline.torch.randomness import seed_each
 from feedline.workers.stacks import deferred_stack, deferring
@@ -50,6 +51,8 @@ def become_worker(dataset: Any, init: Callable[[int], object] | None, seeds: Seq
     worker_id, size = _identity
     torch.set_num_threads(1)
     seed_each(seeds, "worker", worker_id, epoch)
+    # Datasets take `seed - id` for a seed that all workers share, and split one shuffled order by it.
+    torch.default_generator.manual_seed((key(seeds[-1], "workers", epoch) >> 2) + worker_id)
     swap_worker_info(
         torch_worker.WorkerInfo(id=worker_id, num_workers=size, seed=torch.initial_seed(), dataset=dataset)
     )
