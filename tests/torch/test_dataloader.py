@@ -355,3 +355,11 @@ def test_a_ported_datapipe_that_draws_gives_each_record_once_and_resumes_in_a_la
     next(items := iter(loader))
     resumed.load_state_dict(loader.state_dict())
     assert list(resumed) == list(items)
+
+
+def test_an_iterator_that_is_dropped_unread_does_not_cost_the_rest_of_a_resumed_epoch():
+    loader, resumed = DataLoader(range(4), None), DataLoader(range(4), None)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    iter(resumed)
+    assert (list(resumed), list(resumed)) == ([1, 2, 3], [0, 1, 2, 3])

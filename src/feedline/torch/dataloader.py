@@ -12,7 +12,7 @@ import torch
 from feedline import Loader, Pipe, StateError, per_worker
 from feedline.core import seeds
 from feedline.core.stage import Stage
-from feedline.run.driver import Run
+from feedline.run.driver import Driver, Run
 from feedline.run.lanes.merge import taking_apart
 from feedline.stages.devices import Pin, with_index
 from feedline.stages.maps import Map
@@ -51,9 +51,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     _pass: tuple[int, list[dict[str, Any]]] | None = None
     """That pass's epoch, and its samplers as they were before it."""
     _loaded: dict[str, Any] | None = None
+    _resumed: tuple[dict[str, Any], Driver] | None = None
+    """The latest pass and its state, if it began in mid-epoch."""
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         loaded, self._loaded = self._loaded, None
+        if loaded is None and self._resumed is not None and not (self._resumed[1].handed or self._resumed[1].finished):
+            # A framework may call `iter` more than once before it reads. That must not cost the rest of the epoch.
+            loaded = self._resumed[0]
         self._draw_seeds()
         if loaded is None:
             epoch = 0 if self._pass is None else self._pass[0] + 1
@@ -74,6 +79,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if not self.persistent_workers:
             run._driver.on_end.append(lambda ended: ended.run.resources.close())
         self._engine, self._pass = engine, (epoch, samplers)
+        self._resumed = (loaded, run._driver) if loaded is not None and loaded["pass"]["position"] else None
         return _Iterator(self, run)
 
     def state_dict(self) -> dict[str, Any]:
@@ -130,7 +136,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return twin._new_engine(0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": None}
+        return vars(self) | {"_engine": None, "_resumed": None}
 
     @property
     def _order(self) -> Any:
