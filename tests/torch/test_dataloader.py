@@ -363,3 +363,37 @@ def test_an_iterator_that_is_dropped_unread_does_not_cost_the_rest_of_a_resumed_
     resumed.load_state_dict(loader.state_dict())
     iter(resumed)
     assert (list(resumed), list(resumed)) == ([1, 2, 3], [0, 1, 2, 3])
+
+
+class Remembering:
+    """Its state is how far its latest pass has come."""
+
+    given = skip = 0
+
+    def __iter__(self):
+        self.given, self.skip = self.skip, 0
+        while self.given < 6:
+            self.given += 1
+            yield self.given - 1
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.skip = state["given"]
+
+
+def torchdatas_sampler():
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    return StatefulDistributedSampler(range(6), 1, 0, shuffle=False)
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+@pytest.mark.parametrize(("sampler", "earlier"), [(Remembering, 7), (torchdatas_sampler, 7), (torchdatas_sampler, 3)])
+def test_a_sampler_that_remembers_its_last_pass_resumes_in_the_next(sampler, earlier, taken):
+    loader, resumed = (DataLoader(range(6), None, sampler=sampler()) for _ in range(2))
+    list(islice(loader, earlier))
+    list(islice(loader, taken))
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(range(taken, 6))

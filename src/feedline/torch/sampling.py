@@ -60,6 +60,12 @@ def _has_epoch(sampler: Any) -> bool:
     return hasattr(sampler, "set_epoch") and type(getattr(sampler, "epoch", None)) is int
 
 
+def _state_decides(sampler: Any) -> bool:
+    """TorchData's distributed sampler holds only how far its last pass came, and would skip that much of the next."""
+    kinds = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(sampler).__mro__)
+    return has_state(sampler) and ("torchdata", "StatefulDistributedSampler") not in kinds
+
+
 def save_samplers(sampler: Any) -> list[dict[str, Any]]:
     """All that can be seen of what decides a sampler's next pass."""
     saved = []
@@ -67,7 +73,7 @@ def save_samplers(sampler: Any) -> list[dict[str, Any]]:
         entry: dict[str, Any] = {"epoch": part.epoch} if _has_epoch(part) else {}
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
             entry["generator"] = base64.b64encode(generator.get_state().numpy().tobytes()).decode()
-        if has_state(part):
+        if _state_decides(part):
             entry["state"] = portable.pack(part.state_dict())
         saved.append(entry)
     return saved
@@ -134,9 +140,15 @@ class _Sampling:
         self._last: Any = None
 
     def _begin(self) -> Iterator[Any]:
-        for indices in self._sampler:
-            # A sampler may refill one list for every batch.
-            yield indices[:] if type(indices) is list else indices
+        # A state from between passes may stand at the end of the last one, and then the first pass is empty.
+        for _ in range(2 if any(map(has_state, _nested(self._sampler))) else 1):
+            empty = True
+            for indices in self._sampler:
+                empty = False
+                # A sampler may refill one list for every batch.
+                yield indices[:] if type(indices) is list else indices
+            if not empty:
+                return
 
     def skip(self, n: int) -> int:
         before = self._read
