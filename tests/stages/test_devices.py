@@ -1,7 +1,7 @@
 """What can be checked without a GPU. The `meta` device shows which tensors were moved."""
 
 import threading
-from collections import namedtuple
+from collections import deque, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import feedline as fl
+from feedline.datapipes import DataChunk
 from feedline.stages import devices
 from feedline.testing import check_pipe
 
@@ -60,3 +61,10 @@ def test_moving_keeps_the_length_and_the_checkpoint():
 def test_an_unknown_device_is_refused_when_the_pipe_is_built():
     with pytest.raises(ValueError, match="device must be"):
         fl.items([1]).to_device("gpu")
+
+
+@pytest.mark.parametrize("kind", [DataChunk, deque])
+def test_tensors_move_inside_subclasses_of_list_and_deques(kind):
+    batch = kind([torch.zeros(1)])
+    (moved,) = fl.items([batch]).to_device("meta")
+    assert (type(moved), moved[0].device.type, batch[0].device.type) == (kind, "meta", "cpu")

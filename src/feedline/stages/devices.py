@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -112,6 +113,11 @@ def _with_tensors(item: Any, method: str, change: Callable[[Any], Any], arrays: 
             return type(part)(*map(visit, part))
         if type(part) in (list, tuple):
             return type(part)(map(visit, part))
+        if isinstance(part, list | deque):
+            parts = copy.copy(part)
+            parts.clear()
+            parts.extend(map(visit, part))
+            return parts
         if dataclasses.is_dataclass(part) and not isinstance(part, type):
             copied = copy.copy(part)
             for field in dataclasses.fields(part):
