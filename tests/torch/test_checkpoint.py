@@ -96,3 +96,11 @@ def test_real_ranks_save_on_four_load_on_two_with_tensor_parallel_peers_and_load
     assert all(job[::2] == job[1::2] for job in jobs[1:3])
     ranks = [jobs[0], jobs[1][::2], jobs[2][::2], jobs[3]]
     assert [batch for job in ranks for step in zip(*job, strict=True) for batch in step] == WHOLE
+
+
+def test_ranks_with_data_of_their_own_are_refused_since_only_one_state_would_be_kept(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(LoaderState(fl.Loader(PIPE.fullsync())).state_dict()) == ["lane_0", "lane_1"]
+    with pytest.raises(ValueError, match="one rank's position for all"):
+        LoaderState(fl.Loader(PIPE.fullsync(), world_size=1))

@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline import Loader, StateError
+from feedline.core.stage import walk
+from feedline.run.lanes.fullsync import FullSync
 from feedline.run.lanes.merge import merge_states, taking_apart
+from feedline.run.lanes.place import find_place
 
 
 class LoaderState:
@@ -29,6 +32,7 @@ class LoaderState:
     def __init__(self, loader: Loader[Any]) -> None:
         if not isinstance(loader, Loader):
             raise TypeError(f"LoaderState takes a feedline.Loader, not a {type(loader).__name__}.")
+        refuse_own_data("LoaderState", loader)
         self._loader = loader
 
     def state_dict(self) -> dict[str, str]:
@@ -59,6 +63,16 @@ class LoaderState:
                 f"The checkpoint has lanes={layout['lanes']}, and this loader asked for only {len(parts)} of them.\n"
                 f"Load it into a new Loader(lanes={layout['lanes']}), before reading from that."
             )
+
+
+def refuse_own_data(adapter: str, loader: Loader[Any]) -> None:
+    """An adapter keeps one state for each lane, and ranks that each bring their own data all call theirs lane 0."""
+    unsplit = loader._compiled.layout.world_size == 1 and find_place()[1] > 1
+    if unsplit and any(isinstance(stage, FullSync) for stage in walk(loader._stage)):
+        raise ValueError(
+            f"{adapter} would keep one rank's position for all: with world_size=1 and fullsync(), each rank reads "
+            "data of its own.\nSave each rank's loader.state_dict() under a key or in a file of its own."
+        )
 
 
 def _by_lane(state: dict[str, Any]) -> dict[str, str]:

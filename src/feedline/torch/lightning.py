@@ -11,6 +11,7 @@ import torch.distributed as dist
 from feedline import Loader
 from feedline.run.lanes.merge import merge_states
 from feedline.run.lanes.place import default_group
+from feedline.torch.checkpoint import refuse_own_data
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -34,6 +35,7 @@ class LightningLoader(Generic[T_co]):
                 "The Trainer has not started its processes yet, so this loader does not know its rank.\n"
                 "Build it inside train_dataloader()."
             )
+        refuse_own_data("LightningLoader", loader)
         self._loader, self._trainer = loader, trainer
         # Lightning loads no state into a loader that it has rebuilt for a new epoch, or resumed at an epoch's end.
         if loader.epoch == 0:
