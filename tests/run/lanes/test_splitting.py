@@ -153,3 +153,15 @@ def test_1024_ranks_merge_and_go_on_as_one_process_and_as_256():
     for loader in loaders:
         loader.load_state_dict(state)
     assert given + in_turn(loaders) == list(pipe)
+
+
+def test_a_distributed_sampler_is_not_split_a_second_time():
+    from torch.utils.data import BatchSampler, DistributedSampler
+
+    from feedline.nodes import MapStyleWrapper, SamplerWrapper
+
+    sampler = DistributedSampler(range(8), 2, 1, shuffle=False)
+    for source in (sampler, MapStyleWrapper("abcdefgh", sampler), SamplerWrapper(BatchSampler(sampler, 2, False))):
+        with pytest.raises(ValueError, match="a second split would lose records"):
+            fl.Loader(fl.items(source), rank=1, world_size=2)
+    assert list(fl.Loader(fl.items(sampler), world_size=1)) == [1, 3, 5, 7]

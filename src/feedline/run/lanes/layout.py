@@ -13,7 +13,7 @@ from feedline.run.lanes.fullsync import FullSync
 from feedline.run.lanes.level import Level
 from feedline.run.lanes.merge import part_of, taking_apart
 from feedline.run.lanes.place import default_group, find_place, in_torch_worker
-from feedline.run.lanes.split import Split
+from feedline.run.lanes.split import Split, refuse_second_split
 from feedline.run.lanes.turns import Turns
 from feedline.stages.maps import Map
 from feedline.stages.prefetch import Prefetch
@@ -56,6 +56,8 @@ class Layout:
         """The plan that yields this rank's items."""
         if self.lanes == 1:
             return Map(plan, _not_padding, "uneven", inline=True) if self.uneven == "pad" else plan
+        if self.world_size > 1 and not in_torch_worker():
+            refuse_second_split(plan)
         sync = next((stage for stage in walk(plan) if isinstance(stage, FullSync)), None)
         if sync is not None:
             plan = rewrite(plan, lambda stage: stage.source if isinstance(stage, FullSync) else stage)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+
 from feedline.core.indices import Indices
-from feedline.core.stage import WHOLE, Stage
+from feedline.core.stage import WHOLE, Stage, walk
 from feedline.stages.sharding import Deal
 
 
@@ -21,3 +23,19 @@ class Split:
         if stage.indexed:
             return stage.take(Indices(int(stage.length(WHOLE) or 0), dealt=True, made_at=stage.made_at))
         return Deal(stage, made_at=stage.made_at)
+
+
+def refuse_second_split(plan: Stage) -> None:
+    """A `DistributedSampler` gives one rank's part already, so a part of that would lose the rest."""
+    if (kind := getattr(sys.modules.get("torch.utils.data"), "DistributedSampler", None)) is None:
+        return
+    for stage in walk(plan):
+        held = [vars(stage).get("data"), vars(stage).get("source")]
+        # Inside a node, a batch sampler, or both.
+        for _ in range(2):
+            held += [getattr(each, "__dict__", {}).get("sampler") for each in held]
+        if any(isinstance(each, kind) and each.num_replicas > 1 for each in held):
+            raise ValueError(
+                f"{stage.label} at {stage.made_at} reads a DistributedSampler, which has split the data over the ranks "
+                "already, and a second split would lose records.\nLeave the sampler out, or pass world_size=1."
+            )
