@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
+import feedline.torch
 from feedline import dataloader2 as dl2
 from tests.datapipes.support import EVERY_NUMBER_ONCE, numbers, sharded
 
@@ -55,5 +56,8 @@ for datapipe in (by_hand, by_hand.sharding_filter(SHARDING_PRIORITIES.MULTIPROCE
 
 with loader2(sharded().concat(numbers(4)), 0) as loader, pytest.warns(match="IterableWrapper pass no sharding_filter"):
     assert len(list(loader)) == 14
+
+with pytest.warns(match="every rank gets all the records"):
+    assert sorted(feedline.torch.DataLoader(sharded(), None)) == list(range(24))
 
 dist.destroy_process_group()

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import copy
 import multiprocessing
+import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data.graph import traverse_dps
+from torch.utils.data.graph_settings import get_all_graph_pipes
 
 from feedline import Loader, Pipe, StateError, per_worker
 from feedline.core import seeds
 from feedline.core.stage import Stage
 from feedline.run.driver import Driver, Run
 from feedline.run.lanes.merge import taking_apart
+from feedline.run.lanes.place import default_group
 from feedline.stages.devices import Pin, with_index
 from feedline.stages.maps import Map
 from feedline.stages.parallel.pools import Placement, StartMethod, Threads
@@ -193,11 +197,24 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return Map(indices, per_worker(in_worker), "DataLoader", random="globals", pool=pool)
 
     def _iterable(self, drawn: list[int], first_epoch: int) -> Stage:
+        if isinstance(self.dataset, torch.utils.data.IterDataPipe):
+            _warn_if_meant_for_ranks(self.dataset)
         batches = Batches(
             self.dataset, self.collate_fn, self.batch_size, self.drop_last, self.worker_init_fn, drawn, first_epoch
         )
         ahead = self.prefetch_factor or _TORCH_PREFETCH_FACTOR
         return Hosted(batches, self.num_workers, ahead, self.timeout or None, self._start_method)
+
+
+def _warn_if_meant_for_ranks(datapipe: Any) -> None:
+    if (group := default_group()) is None or group.size() == 1:
+        return
+    if any(hasattr(type(each), "apply_sharding") for each in get_all_graph_pipes(traverse_dps(datapipe))):
+        warnings.warn(
+            "This DataLoader splits a datapipe's sharding_filter over its workers only, so every rank gets all the "
+            "records. Use feedline.Loader or DataLoader2 to split over ranks too.",
+            stacklevel=5,
+        )
 
 
 class _Iterator(Iterator[Any]):
