@@ -156,7 +156,7 @@ class Planner:
 
     def steady(self, source: Input) -> bool:
         """Whether a datapipe has to give the same order in every pass."""
-        needy = [each for each in self.graph if isinstance(each, Planned) and each._goes_by_position]
+        needy: list[Input] = [each for each in self.graph if isinstance(each, Planned) and each._goes_by_position]
         cached = self.purpose == "loader" and in_block(source)
         return cached or any(each is source for each in reachable(needy, _inputs))
 
