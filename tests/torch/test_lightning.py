@@ -1,5 +1,6 @@
 """Real fits of Lightning's Trainer, on two processes and on one."""
 
+import json
 import logging
 import os
 import warnings
@@ -139,3 +140,18 @@ def test_epochs_that_lightning_cuts_short_or_reloads_resume_too(tmp_path, pipe, 
     assert fit(tmp_path, pipe, 1, **options)[0] == flat(epochs)
     assert fit(tmp_path, pipe, 1, "epoch=0", **options)[0] == flat(epochs[1:])
     assert fit(tmp_path, pipe, 1, "step=2", **options)[0] == flat(epochs)[2:]
+
+
+def test_a_stored_state_still_loads_and_another_version_or_a_missing_key_is_refused(samples):
+    import lightning
+
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
+    loader = LightningLoader(fl.Loader(PIPES["sized"], lanes=2), trainer)
+    state = json.loads((samples / "torch-lightning-v1.json").read_text())
+    with pytest.raises(fl.StateError, match="format version 2"):
+        loader.load_state_dict(state | {"feedline.lightning": 2})
+    for key in state:
+        with pytest.raises(fl.StateError):
+            loader.load_state_dict({name: value for name, value in state.items() if name != key})
+    loader.load_state_dict(state)
+    assert [batch.tolist() for batch in loader] == epochs_of("sized")[0][3:]

@@ -8,12 +8,14 @@ from typing import Any, Generic, TypeVar
 
 import torch.distributed as dist
 
-from feedline import Loader
-from feedline.run.lanes.merge import merge_states
+from feedline import Loader, StateError
+from feedline.run.lanes.merge import merge_states, taking_apart
 from feedline.run.lanes.place import default_group
 from feedline.torch.checkpoint import refuse_own_data
 
 T_co = TypeVar("T_co", covariant=True)
+
+VERSION = 1
 
 _State = dict[str, Any]
 
@@ -89,14 +91,23 @@ class LightningLoader(Generic[T_co]):
         if own["layout"]["world_size"] > 1:
             states *= dist.get_world_size()
             dist.all_gather_object(states, own)
-        return {"state": merge_states(states), "batches": _count(own)}
+        return {"feedline.lightning": VERSION, "state": merge_states(states), "batches": _count(own)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state["state"])
+        if not isinstance(state, Mapping) or "feedline.lightning" not in state:
+            raise StateError("This is not the state of a LightningLoader.\nResume with the loader that saved it.")
+        if state["feedline.lightning"] != VERSION:
+            raise StateError(
+                f"The state has format version {state['feedline.lightning']!r}, and this feedline reads version "
+                f"{VERSION}.\nUpgrade feedline."
+            )
+        with taking_apart():
+            merged, batches = state["state"], state["batches"]
+        self._loader.load_state_dict(merged)
         self._states = deque([self._loader.state_dict()], maxlen=2)
         self._handed, self._trained_before, self._ended = 0, None, False
         # On another world size an epoch has another number of steps, and Lightning's count would end it early.
-        current, shift = self._progress.current, _count(self._states[0]) - state["batches"]
+        current, shift = self._progress.current, _count(self._states[0]) - batches
         for name in ("ready", "started", "processed", "completed"):
             setattr(current, name, getattr(current, name) + shift)
 
