@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the engine's tests, with no extras installed, on the oldest Python that feedline supports and the newest one here.
+# Run the engine's tests on the oldest Python that feedline supports and the newest one here.
 set -euo pipefail
 unset PYTHONDONTWRITEBYTECODE
 cd "$(dirname "$0")/.."
@@ -24,6 +24,6 @@ oldest=$(grep -m 1 '^3\.11\.' <<< "$found") || { echo "This check needs Python 3
 while read -r version python; do
     echo "== Python $version"
     "$python" -m venv "$scratch/$version"
-    "$scratch/$version/bin/python" -m pip install --quiet --disable-pip-version-check -e . -r requirements/core-tests.txt
+    "$scratch/$version/bin/python" -m pip install --quiet --disable-pip-version-check -r requirements/core-tests.txt
     "$scratch/$version/bin/python" -m pytest -q -n 2 -m "not slow" $modules < /dev/null
 done < <(printf '%s\n' "$oldest" "$(tail -n 1 <<< "$found")" | sort -u -k 1,1)
