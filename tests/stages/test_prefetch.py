@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import feedline as fl
-from tests.resuming import cut, rest
+from tests.resuming import Counter, cut, rest
 
 
 def reads_after_one_item(depth, expected, item=0):
@@ -87,3 +87,9 @@ def test_a_keyboard_interrupt_as_any_function_begins_leaves_no_thread_and_an_exa
         run.close()
         assert seen + rest(pipe, run.state_dict()) == list(range(6))
         assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("ahead", [lambda pipe: pipe.prefetch(2), lambda pipe: pipe.threadpool_map(abs)])
+def test_a_state_knows_that_the_source_has_ended_once_the_consumer_has_met_its_end(ahead):
+    _, state = cut(ahead(fl.items(Counter(5))).batch(3), 2)
+    assert state["position"]["mark"]["mark"]["ended"] is True

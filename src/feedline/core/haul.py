@@ -17,7 +17,7 @@ class Haul:
     `demanded` says that the consumer is waiting for the first of them.
     """
 
-    __slots__ = ("after", "congested", "effects", "ended", "error", "items", "positions", "traces")
+    __slots__ = ("after", "at_end", "congested", "effects", "ended", "error", "items", "positions", "traces")
 
     def __init__(self, stream: Stream, n: int, *, demanded: bool) -> None:
         self.items: list[Any] = []
@@ -28,6 +28,8 @@ class Haul:
         self.ended = False
         self.after: Position | None = None
         """The position after the last item, unless the stream ended or failed."""
+        self.at_end: Position | None = None
+        """The position once the stream has ended, which holds only after the consumer has met the end."""
         self.positions: list[Position] = []
         """The position after each item, where the run needs exact ones."""
         exact = stream.ctx.run.exact and n > 1
@@ -51,6 +53,7 @@ class Haul:
                 self.ended = len(items) < n
             if self.ended:
                 traces.append(trace())
+                self.at_end = stream.position()
             else:
                 self.after = stream.position()
         except Exception as error:

@@ -145,7 +145,7 @@ class _Reader:
         if haul.error is not None:
             raise haul.error
         assert self._reached is not None
-        self._reached, self._ended = (haul.after or self._reached[0], haul.traces[0]), haul.ended
+        self._reached, self._ended = (haul.after or haul.at_end or self._reached[0], haul.traces[0]), haul.ended
         return haul.items
 
     def items(self) -> Iterator[Any]:

@@ -79,7 +79,8 @@ class Window:
     def position(self) -> Position:
         if (chunk := self._current) is None:
             return self._chunks[0].before if self._chunks else self._input.position()
-        return chunk.haul.position(chunk.given) or chunk.before
+        at_end = None if self._chunks else chunk.haul.at_end
+        return at_end or chunk.haul.position(chunk.given) or chunk.before
 
     def trace(self) -> Trace:
         if (chunk := self._current) is None:
