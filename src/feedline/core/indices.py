@@ -81,8 +81,8 @@ class _Walk:
         self._next_step = step
         self._steps: Sequence[int] = ()
         self._indices: Sequence[int] = ()
-        self._left: Any = iter(())
-        self._remaining: Callable[[], int] = self._left.__length_hint__
+        self._left: Iterator[int] = iter(())
+        self._remaining: Callable[[], int] = lambda: 0
         self._start = step
 
     def blocks(self) -> Iterator[Iterator[Any]]:
@@ -98,7 +98,7 @@ class _Walk:
             if indices:
                 self._start, self._steps, self._indices = start, steps, indices
                 self._left = iter(self._values(indices))
-                self._remaining = self._left.__length_hint__
+                self._remaining = self._left.__length_hint__  # type: ignore[attr-defined]
                 return True
         return False
 
