@@ -21,7 +21,7 @@ A side takes no arguments, and returns how many items it handled, or `(count, ch
 same. The whole call is timed, unless the side times a part of itself in `with stopwatch():`.
 
 Import peers inside functions, since TorchData 0.9 runs in another process that imports the module too. Keep generated
-data in `dataset(...)`. Keep each workload under about 15 s, so that the whole run stays under 12 minutes.
+data in `dataset(...)`. Keep a workload under about 15 s where it can be, so that the whole run takes about 10 minutes.
 """
 
 from __future__ import annotations

@@ -42,7 +42,7 @@ def with_datapipes(job, n):
 def against_datapipes(bench, job):
     n = bench.size(48_000, quick=3200)
     sides = {"feedline": lambda: job(fl.items(range(n)), n), "DataPipes": on_torchdata_09(with_datapipes, job, n)}
-    bench.race(sides).rate("feedline", "DataPipes", at_least=5)
+    bench.race(sides, rounds=9).rate("feedline", "DataPipes", at_least=5)
 
 
 @workload("fork and zip")
@@ -177,4 +177,4 @@ def tokenizing(bench: Bench) -> None:
             "feedline": with_feedline,
             "tokenizer alone": lambda: sum(pool.imap_unordered(count_tokens, longest_first, chunksize=2)),
         }
-        bench.race(sides, unit="tokens", rounds=3).rate(*sides, at_least=0.9)
+        bench.race(sides, unit="tokens", rounds=9).rate(*sides, at_least=0.9)

@@ -72,7 +72,8 @@ def jpegs(bench: Bench) -> None:
     import webdataset as wds
     from torch.utils.data import DataLoader
 
-    count = bench.size(1024, quick=128)
+    # Long enough that the start and the last batch of an epoch, when a worker is idle, do not decide the ratio.
+    count = bench.size(4096, quick=128)
     folder = dataset(f"jpeg-shards-{count}", lambda folder: write_jpeg_shards(folder, count))
     paths = sorted(map(str, folder.glob("*.tar")))
     caller_shares = []
@@ -100,7 +101,7 @@ def jpegs(bench: Bench) -> None:
             'feedline with on_error="skip"': lambda: tally(skipping),
             "DataLoader with WebDataset": lambda: tally(peer),
         }
-        race = bench.race(sides, unit="images", rounds=3)
+        race = bench.race(sides, unit="images", rounds=5)
     race.rate("feedline", "two processes that only decode", at_least=0.95)
     race.rate('feedline with on_error="skip"', "two processes that only decode", at_least=0.88)
     race.rate("feedline", "DataLoader with WebDataset")
@@ -135,7 +136,8 @@ def race_large_batches(bench, pipe, dataset, batch_size):
 
     peer = DataLoader(dataset, batch_size=batch_size, num_workers=2, persistent_workers=True)
     with fl.Loader(pipe, workers=2) as loader:
-        return bench.race({"feedline": lambda: touch(loader), "DataLoader": lambda: touch(peer)}, unit="batches")
+        sides = {"feedline": lambda: touch(loader), "DataLoader": lambda: touch(peer)}
+        return bench.race(sides, unit="batches", rounds=9)
 
 
 @workload("Batches of 19 MB from 2 workers, made whole")
