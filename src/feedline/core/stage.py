@@ -177,6 +177,26 @@ class Unary(Stage):
         return self if source is self.source else replace(self, source=source)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class OneToOne(Unary):
+    """A transparent stage that keeps its input's length and index, and lets the split pass through."""
+
+    transparent = True
+
+    @property
+    def indexed(self) -> bool:
+        return self.source.indexed
+
+    def length(self, share: Share) -> Length:
+        return self.source.length(share)
+
+    def take(self, indices: Indices) -> Stage:
+        return self.over(self.source.take(indices))
+
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source))
+
+
 def walk(root: Stage) -> Iterator[Stage]:
     """Yield each stage of a plan once, inputs first."""
     seen: set[Stage] = set()

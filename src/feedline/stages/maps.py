@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.context import Context
-from feedline.core.indices import Indices
-from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary, function_name
+from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Splitter, Stage, Unary, function_name
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
 from feedline.stages.columns import Columns, OverColumns
@@ -72,7 +71,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Map(Unary):
+class Map(OneToOne):
     fn: Callable[..., Any]
     title: str = "map"
     columns: Columns | None = None
@@ -89,7 +88,6 @@ class Map(Unary):
     """Gives iterables, to the `Flatten` that follows."""
 
     name = "map"
-    transparent = True
     itemwise = True
 
     @property
@@ -107,19 +105,6 @@ class Map(Unary):
     @property
     def seeds_globals(self) -> bool:
         return self.random == "globals"
-
-    @property
-    def indexed(self) -> bool:
-        return self.source.indexed
-
-    def length(self, share: Share) -> Length:
-        return self.source.length(share)
-
-    def take(self, indices: Indices) -> Stage:
-        return self.over(self.source.take(indices))
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)

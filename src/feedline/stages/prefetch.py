@@ -14,9 +14,8 @@ from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import reading
 from feedline.core.haul import Haul, may_read_ahead
-from feedline.core.indices import Indices
 from feedline.core.marks import Position
-from feedline.core.stage import Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import OneToOne
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 
@@ -24,11 +23,10 @@ _JOIN_SECONDS = 5.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prefetch(Unary):
+class Prefetch(OneToOne):
     buffer: BufferSpec
 
     name = "prefetch"
-    transparent = True
     itemwise = True
     reads_in_background = True
 
@@ -36,19 +34,6 @@ class Prefetch(Unary):
     def label(self) -> str:
         in_bytes = f", max_bytes={self.buffer.max_bytes}" if self.buffer.max_bytes else ""
         return f"prefetch({self.buffer.buffer_size}{in_bytes})"
-
-    @property
-    def indexed(self) -> bool:
-        return self.source.indexed
-
-    def length(self, share: Share) -> Length:
-        return self.source.length(share)
-
-    def take(self, indices: Indices) -> Stage:
-        return self.over(self.source.take(indices))
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         reader = _Reader(ctx.open(self.source, mark, owned=False), self.buffer)

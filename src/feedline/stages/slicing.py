@@ -11,7 +11,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Shift
-from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Splitter, Stage, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.stages.cycle import surely_endless
 from feedline.stages.maps import below_maps
@@ -104,26 +104,15 @@ class Skip(_Slice):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Enumerate(Unary):
+class Enumerate(OneToOne):
     start: int = 0
     numbers: Indices | None = None
     """Where items are read out of order, the positions that they were read at."""
 
     name = "enumerate"
-    transparent = True
-
-    @property
-    def indexed(self) -> bool:
-        return self.source.indexed
-
-    def length(self, share: Share) -> Length:
-        return self.source.length(share)
 
     def take(self, indices: Indices) -> Stage:
         return replace(self, source=self.source.take(indices), numbers=indices)
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
