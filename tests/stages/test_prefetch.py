@@ -1,3 +1,4 @@
+import gc
 import sys
 import threading
 
@@ -80,10 +81,14 @@ def test_a_keyboard_interrupt_as_any_function_begins_leaves_no_thread_and_an_exa
                 raise KeyboardInterrupt
 
         tracer = sys.gettrace()
-        with pytest.raises(KeyboardInterrupt):
-            sys.settrace(interrupt)
-            seen.extend(run)
-        sys.settrace(tracer)
+        gc.disable()  # A finalizer that the collector ran would get the interrupt, and Python would discard it.
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                sys.settrace(interrupt)
+                seen.extend(run)
+        finally:
+            sys.settrace(tracer)
+            gc.enable()
         run.close()
         assert seen + rest(pipe, run.state_dict()) == list(range(6))
         assert set(threading.enumerate()) <= before
