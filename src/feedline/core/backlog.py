@@ -15,7 +15,7 @@ from feedline.core.buffers import BufferSpec, size_of
 from feedline.core.marks import Deferred, Position
 from feedline.core.stage import Stage
 from feedline.core.stream import Stream
-from feedline.core.traces import Trace, witness
+from feedline.core.traces import Trace, replay_check
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -140,7 +140,7 @@ class Backlog:
             del self._originals[index]
         return self.held.pop(index)
 
-    def origin(self) -> Trace | None:
+    def trace(self) -> Trace | None:
         """For the `origin` of a stage that gives on only items that it held."""
         return None if self.ended or self._store else self.input.trace()
 
@@ -156,7 +156,7 @@ class Backlog:
         }
         if self._store:
             return mark | {"items": Deferred(_stored, self._admitted, *changes)}
-        return mark | {"trace": Deferred(witness, self.input.trace()) if replayed and not self.ended else None}
+        return mark | {"trace": Deferred(replay_check, self.input.trace()) if replayed and not self.ended else None}
 
     def _hold(self, index: int, item: Any) -> None:
         self.held[index] = item
@@ -186,7 +186,7 @@ class Backlog:
                 at = index + 1
             if self.ended and next(self._items, _END) is not _END:
                 raise self._ctx.diverged(f"its input goes on past the {self.read:,} items that it gave before")
-            if expected is not None and (found := witness(self.input.trace())) != expected:
+            if expected is not None and (found := replay_check(self.input.trace())) != expected:
                 raise self._ctx.diverged(f"the replay of its input arrived at {found}, and not at {expected}")
         self._take_copy()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Hashable, Sized
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
 from feedline.core.marks import Since
-from feedline.core.stage import WHOLE, Share, Stage
+from feedline.core.stage import WHOLE, Share, Stage, transparent
 from feedline.core.stream import Stream
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Resources:
 
 
 @dataclass(eq=False)
-class Pass:
+class RunState:
     """What all the stages of one run share."""
 
     seed: int = 0
@@ -65,13 +66,23 @@ class Pass:
     observer: Callable[[Stream], None] | None = None
     """Sees each stream before its consumer does, and may wrap its `items`."""
 
+    # Stages change the journals and the count of skips only through these two. Where a lane runs in a worker process,
+    # each call is made again on the trainer's own `RunState`, so the arguments have to be plain data.
+
+    def record(self, lane: int, journal: str, entry: list[Any]) -> None:
+        self.journals.setdefault(lane, {}).setdefault(journal, []).append(entry)
+
+    def count_skip(self, message: str) -> None:
+        self.skips += 1
+        logging.getLogger("feedline").warning("%s", message)
+
 
 class Context:
     """One stage's view of a run. It opens the stage's inputs, and closes them with the stage."""
 
     def __init__(
         self,
-        run: Pass,
+        run: RunState,
         stage: Stage,
         lane: int = 0,
         share: Share = WHOLE,
@@ -146,7 +157,7 @@ class Context:
         else:
             try:
                 count, skip = int(position["count"]), int(position["skip"])
-                mark, skip = (position, 0) if stage.transparent else (position["mark"], skip)
+                mark, skip = (position, 0) if transparent(stage) else (position["mark"], skip)
                 stream = Stream(self, stage.open(self, mark), count - skip)
             except (LookupError, TypeError, ValueError) as error:
                 problem = f"lacks the key {error}" if isinstance(error, KeyError) else f"is damaged ({error})"
@@ -235,6 +246,10 @@ class Context:
         worked out again. Its entries start with `self.passes`; a mark with `since` lets the older ones be dropped.
         """
         return self.run.journals.setdefault(self.lane, {}).setdefault(self._journal_name, [])
+
+    def record(self, entry: list[Any]) -> None:
+        """Add an entry to the stage's journal."""
+        self.run.record(self.lane, self._journal_name, entry)
 
     def since(self, at: int) -> Since:
         return Since((self.lane, self._journal_name), [*self.passes, at])

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from feedline.core import seeds
-from feedline.core.stage import WHOLE, Length, Share, Stage
+from feedline.core.stage import WHOLE, Length, Share, Stage, Trait
 from feedline.core.stream import Cursor, drain
 from feedline.core.traces import Trace
 
@@ -50,6 +50,10 @@ class Indices(Stage):
     table: Sequence[Any] | None = None
 
     name = "items"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS | Trait.PORTABLE.when(self.table is None or isinstance(self.table, range))
 
     def then(self, move: Shift | Permutation | Within) -> Indices:
         return replace(self, moves=(*self.moves, move))

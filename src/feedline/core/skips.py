@@ -81,9 +81,8 @@ class Skips:
         entry = [*ctx.passes, at]
         if ctx.run.replaying:
             raise ctx.diverged(f"{self._label} failed where it had not before the checkpoint ({what})")
-        ctx.journal.append(entry)
-        ctx.run.skips += 1
-        log.warning("%s skipped an error. %s", self._label, what)
+        ctx.record(entry)
+        ctx.run.count_skip(f"{self._label} skipped an error. {what}")
 
 
 def _places(error: Exception) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import os
 import sys
@@ -58,9 +59,48 @@ def _calling_line() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
+class Trait(enum.Flag):
+    """What the compiler may assume of a stage. One with no traits is always run correctly, if not always fast."""
+
+    NONE = 0
+    KEEPS_NUMBERS = enum.auto()
+    """An output has the number of the input item that it came from. Other stages number their outputs afresh."""
+    NO_POSITION = enum.auto()
+    """It has no mark of its own."""
+    TRANSPARENT = KEEPS_NUMBERS | NO_POSITION
+    """It gives one item for each, in order. Its position is its input's, so a checkpoint does not know of it."""
+    ITEMWISE = enum.auto()
+    """Each output comes from one input item alone, in the input's order."""
+    PORTABLE = enum.auto()
+    """A copy in a worker process gives the same stream, and no program can rely on it running in the trainer's."""
+    BACKGROUND = enum.auto()
+    """It reads its input from a thread of its own."""
+    REREADS = enum.auto()
+    """A restore may have to read its input from the start."""
+    REOPENS = enum.auto()
+    """It may open an input again after that has ended."""
+    SEEDS_GLOBALS = enum.auto()
+    """It seeds the global random generators, which no other thread may use meanwhile."""
+    FIXED_INPUT = enum.auto()
+    """Its input has to give the same items each time, so it cannot be changed in mid-epoch."""
+    PINS_SPLIT = enum.auto()
+    """The user has asked for the split into lanes to be here."""
+    SKIPS_ERRORS = enum.auto()
+    """It may pass over errors, and keeps a journal of them."""
+    NAMES_INPUTS = enum.auto()
+    """It has `names`, one for each input."""
+
+    def when(self, condition: object) -> Trait:
+        return self if condition else Trait.NONE
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Stage:
-    """An immutable node of a plan. Subclasses are dataclasses with `frozen=True, eq=False`."""
+    """An immutable node of a plan. Subclasses are dataclasses with `frozen=True, eq=False`.
+
+    A new stage needs a `name` and `open`. Everything else has a default that is correct, and is there to be overridden
+    for better checks (`shape`), a known `len()` (`length`), or speed (`per_lane`, `traits`, `take`).
+    """
 
     made_at: str = field(default_factory=_calling_line, kw_only=True)
     node: str = field(default="", kw_only=True)
@@ -69,35 +109,24 @@ class Stage:
     name: ClassVar[str] = "stage"
     """What a checkpoint calls the stage, so it never changes."""
 
-    transparent: ClassVar[bool] = False
-    """Gives one item for each, in order, and stands where its input stands, so a checkpoint does not know of it."""
+    per_lane: ClassVar[bool] = False
+    """Whether each lane can run the stage on its own part of the input. Otherwise every lane runs it on all of it."""
 
-    itemwise: ClassVar[bool] = False
-    """Each output comes from one input item alone, in the input's order."""
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        """Open at the start if `mark` is `None`, else at a mark that has been through JSON.
 
-    reads_in_background: ClassVar[bool] = False
-    """Pulls its input from a thread of its own."""
+        Open the inputs and take the mark apart here, but read nothing: a checkpoint is checked by opening and closing
+        it. Reading that a restore needs goes to `ctx.on_restore`. A transparent stage's mark is its input's position.
+        """
+        raise NotImplementedError
 
-    fixes_input: ClassVar[bool] = False
-    """Its input has to give the same pass each time, so `allow_changes` cannot change that in mid-epoch."""
+    def shape(self) -> dict[str, Any]:
+        """The arguments that shape the stream, as JSON. A checkpoint loads only where they are equal."""
+        return {}
 
-    @property
-    def inputs(self) -> tuple[Stage, ...]:
-        return ()
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        """Names for the inputs, if any. Stages under a named input keep their `node` when other inputs come and go."""
-        return ()
-
-    def over(self, *inputs: Stage) -> Self:
-        """The same stage over other inputs."""
-        return self
-
-    @property
-    def label(self) -> str:
-        """The stage as messages show it, such as `map(decode)`."""
-        return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.shape().items())})"
+    def length(self, share: Share) -> Length:
+        """The exact number of outputs in one lane. Before the split `share` is `WHOLE`."""
+        return None
 
     @property
     def draws(self) -> bool:
@@ -105,26 +134,31 @@ class Stage:
         return False
 
     @property
-    def seeds_globals(self) -> bool:
-        """Whether the stage seeds the global generators, which no other thread may then use."""
-        return False
+    def label(self) -> str:
+        """The stage as messages show it, such as `map(decode)`."""
+        return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.shape().items())})"
+
+    # The rest is what the compiler uses to rewrite a plan.
 
     @property
-    def rereads(self) -> bool:
-        """Whether a restore may have to read the input from its start."""
-        return False
+    def traits(self) -> Trait:
+        return Trait.NONE
 
-    def shape(self) -> dict[str, Any]:
-        """The arguments that shape the stream, as JSON. A checkpoint loads only where they are equal."""
-        return {}
+    @property
+    def inputs(self) -> tuple[Stage, ...]:
+        return ()
 
-    def accepts(self, saved: dict[str, Any]) -> bool:
-        """Whether `allow_changes=True` lets the stage go on from a checkpoint with this other `shape()`."""
-        return False
+    def over(self, *inputs: Stage) -> Self:
+        """The same stage over other inputs."""
+        return self
 
-    def length(self, share: Share) -> Length:
-        """The exact number of outputs in one lane. Before the split `share` is `WHOLE`."""
-        return None
+    def split(self, part: Splitter) -> Stage:
+        """A stage that yields one lane's part of this one. Splitting after a stage is always right."""
+        if self.per_lane:
+            return self.over(*map(part, self.inputs))
+        if pinned(self):
+            return self.over(*(part(stage) if pinned(stage) else part.after(stage) for stage in self.inputs))
+        return part.after(self)
 
     @property
     def indexed(self) -> bool:
@@ -138,25 +172,6 @@ class Stage:
     def lowered(self) -> Stage:
         """A cheaper stage with the same stream. Called once for each stage that is not indexed, inputs first."""
         return self
-
-    @property
-    def pinned(self) -> bool:
-        """Whether the user has pinned the split to a place at or before this stage."""
-        return any(stage.pinned for stage in self.inputs)
-
-    def split(self, part: Splitter) -> Stage:
-        """A stage that yields one lane's part of this one. Splitting after a stage is always right."""
-        if self.pinned:
-            return self.over(*(part(stage) if stage.pinned else part.after(stage) for stage in self.inputs))
-        return part.after(self)
-
-    def open(self, ctx: Context, mark: Any) -> Cursor:
-        """Open at the start if `mark` is `None`, else at a mark that has been through JSON.
-
-        Open the inputs and take the mark apart here, but read nothing: a checkpoint is checked by opening and closing
-        it. Reading that a restore needs goes to `ctx.on_restore`. A transparent stage's mark is its input's position.
-        """
-        raise NotImplementedError
 
     def __repr__(self) -> str:
         return self.label
@@ -181,7 +196,11 @@ class Unary(Stage):
 class OneToOne(Unary):
     """A transparent stage that keeps its input's length and index, and lets the split pass through."""
 
-    transparent = True
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     @property
     def indexed(self) -> bool:
@@ -193,8 +212,24 @@ class OneToOne(Unary):
     def take(self, indices: Indices) -> Stage:
         return self.over(self.source.take(indices))
 
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
+
+def transparent(stage: Stage) -> bool:
+    return Trait.TRANSPARENT in stage.traits
+
+
+def anywhere(trait: Trait, plan: Stage) -> bool:
+    """Whether any stage of a plan has a trait."""
+    return any(trait in stage.traits for stage in walk(plan))
+
+
+def pinned(plan: Stage) -> bool:
+    """Whether the user has fixed the split into lanes at a place within the plan."""
+    return anywhere(Trait.PINS_SPLIT, plan)
+
+
+def input_names(stage: Stage) -> tuple[str, ...]:
+    """The names of a stage's inputs, if any. Stages under one keep their `node` when other inputs come and go."""
+    return getattr(stage, "names", ()) if Trait.NAMES_INPUTS in stage.traits else ()
 
 
 def walk(root: Stage) -> Iterator[Stage]:

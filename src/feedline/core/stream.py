@@ -1,4 +1,8 @@
-"""An open stage: the `Cursor` that the stage gives, and the `Stream` that the core makes of it."""
+"""A stage while it runs.
+
+`Stage.open` returns a `Cursor`: the stage's items, and functions that say where it stands. The core wraps that in a
+`Stream`, which counts the items, and is what the next stage reads from.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,8 @@ from itertools import chain, compress, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.marks import Position
-from feedline.core.traces import Origin, Trace
+from feedline.core.stage import Trait
+from feedline.core.traces import FilePlace, Trace
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -31,17 +36,21 @@ class Cursor:
     skip: Callable[[int], int] | None = None
     """Pass over up to `n` outputs faster than by making them, and return how many there were."""
 
-    trace: Callable[[], Trace] | None = None
-    """The last output's whole trace, for a stage that keeps its input's numbers."""
-
-    origin: Callable[[], Origin | Trace | None] | None = None
-    """What came before the last output, for a stage that numbers its outputs afresh.
+    trace: Callable[[], FilePlace | Trace | None] | None = None
+    """Where the last output came from: its place in a file, or the trace of the last input item that went into it.
 
     It must come out the same after a restore, so give the trace only of an input that was read for that output.
     """
 
-    follows: Stream | None = None
-    """The input of a transparent stage that does not read ahead. It then stands in for all the functions above."""
+
+class Following(Cursor):
+    """The cursor of a transparent stage that never reads ahead, so that its input answers every question for it."""
+
+    __slots__ = ("stream",)
+
+    def __init__(self, stream: Stream, items: Iterable[Any] | None = None) -> None:
+        super().__init__(stream.items if items is None else items)
+        self.stream = stream
 
 
 def drain(items: Iterator[Any], n: int) -> int:
@@ -63,14 +72,16 @@ class Stream:
         tickets = repeat(True, sys.maxsize)
         self._tickets_left = tickets.__length_hint__
         self._total = start + sys.maxsize
-        if cursor.follows is None:
-            self.items = compress(self._own, tickets)
-        else:
+        traits = ctx.stage.traits
+        self._transparent = Trait.TRANSPARENT in traits
+        if isinstance(cursor, Following):
             self.items = self._own
             for name in ("count", "position", "skip", "trace"):
-                setattr(self, name, getattr(cursor.follows, name))
-        if cursor.trace is not None:
-            self.trace = cursor.trace  # type: ignore[method-assign]
+                setattr(self, name, getattr(cursor.stream, name))
+        else:
+            self.items = compress(self._own, tickets)
+            if cursor.trace is not None and Trait.KEEPS_NUMBERS in traits:
+                self.trace = cursor.trace  # type: ignore[method-assign, assignment]
 
     def count(self) -> int:
         """The number of outputs since the start of the pass, those before a restore included."""
@@ -80,7 +91,7 @@ class Stream:
         count, mark = self.count(), self._cursor.mark
         if mark is None:
             return Position(count, count, None)
-        if self.ctx.stage.transparent:
+        if self._transparent:
             earlier: Position = mark()
             return earlier.at(count)
         return Position(count, 0, mark())
@@ -96,8 +107,8 @@ class Stream:
         return done
 
     def trace(self) -> Trace:
-        origin = self._cursor.origin
-        return self._total - self._tickets_left() - 1, origin() if origin else None
+        came_from = self._cursor.trace
+        return self._total - self._tickets_left() - 1, came_from() if came_from else None
 
     def close(self) -> None:
         """Release what this stage and its inputs hold. Closing twice is harmless."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TypeAlias
 
 
-class Origin(NamedTuple):
-    """A record's place in a file, such as `Origin("a.jsonl", "line", 7)`."""
+class FilePlace(NamedTuple):
+    """A record's place in a file, such as `FilePlace("a.jsonl", "line", 7)`."""
 
     file: str
     unit: str
@@ -16,26 +16,26 @@ class Origin(NamedTuple):
         return f"{self.file}, {self.unit} {self.offset:,}"
 
 
-Trace: TypeAlias = "tuple[int, Origin | Trace | None]"
-"""An item's number, and what came before: its `Origin`, or the trace of the last input that went into it.
+Trace: TypeAlias = "tuple[int, FilePlace | Trace | None]"
+"""An item's number, and what came before: its `FilePlace`, or the trace of the last input that went into it.
 
 Maps and stages that only drop items keep the number, so it is an index into an indexed source, or else a position in
 the output of the last stage that regrouped or reordered items.
 """
 
 
-def witness(trace: Trace) -> list[int]:
+def replay_check(trace: Trace) -> list[int]:
     """The numbers in a trace. A faithful replay arrives at the same ones, wherever the files have been moved."""
     number, before = trace
     if before is None:
         return [number]
-    return [number, before.offset] if isinstance(before, Origin) else [number, *witness(before)]
+    return [number, before.offset] if isinstance(before, FilePlace) else [number, *replay_check(before)]
 
 
 def locate(trace: Trace, item: Any = None) -> str:
     """Name an item for a message."""
     number, before = trace
-    known = [str(before)] if isinstance(before, Origin) else []
+    known = [str(before)] if isinstance(before, FilePlace) else []
     if isinstance(item, dict):
         known += [str(item[name]) for name in ("__url__", "__key__")[len(known) :] if name in item]
     return f"item {number:,}" + (f" ({', '.join(known)})" if known else "")

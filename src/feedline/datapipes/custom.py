@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from feedline.core import seeds
 from feedline.core.context import Context
-from feedline.core.stage import WHOLE, Splitter, Stage, walk
+from feedline.core.stage import WHOLE, Splitter, Stage, Trait, pinned, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.datapipes import pytorch
 from feedline.datapipes.base import IterDataPipe, own_iter
@@ -91,6 +91,10 @@ class _Custom(Stage):
     name = "datapipe"
 
     @property
+    def traits(self) -> Trait:
+        return Trait.REREADS | Trait.PINS_SPLIT.when(self.shards_itself)
+
+    @property
     def inputs(self) -> tuple[Stage, ...]:
         return self.sources
 
@@ -103,25 +107,17 @@ class _Custom(Stage):
 
     @property
     def draws(self) -> bool:
-        return hasattr(type(self.datapipe), "set_seed") and not self.itemwise
-
-    @property
-    def rereads(self) -> bool:
-        return True
+        return hasattr(type(self.datapipe), "set_seed") and Trait.ITEMWISE not in self.traits
 
     @property
     def shards_itself(self) -> bool:
-        return hasattr(type(self.datapipe), "apply_sharding") and not super().pinned
-
-    @property
-    def pinned(self) -> bool:
-        return self.shards_itself or super().pinned
+        return hasattr(type(self.datapipe), "apply_sharding") and not any(map(pinned, self.sources))
 
     def split(self, part: Splitter) -> Stage:
         if self.shards_itself:
             return self
         # An input with no sharding_filter may be a table that every lane needs, or records that none may repeat.
-        if self.sources and all(source.pinned for source in self.sources):
+        if self.sources and all(pinned(source) for source in self.sources):
             return self.over(*map(part, self.sources))
         return part.after(self)
 
@@ -183,7 +179,9 @@ def _wrapped(item: tuple[Any, ...]) -> tuple[Any, ...]:
 class _CustomInBlock(_Custom):
     """A cache block runs it afresh for each item."""
 
-    itemwise = True
+    @property
+    def traits(self) -> Trait:
+        return super().traits | Trait.ITEMWISE
 
 
 class _Passes:

@@ -9,8 +9,8 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.marks import Position
-from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Unary
-from feedline.core.stream import Cursor, Stream
+from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Trait, Unary
+from feedline.core.stream import Cursor, Following, Stream
 from feedline.core.traces import blame, locate
 from feedline.stages.apply import Apply
 from feedline.stages.flatten import BALANCED, Flatten
@@ -28,7 +28,10 @@ class Counted(Unary):
     seed: int | None = None
 
     name = "counted"
-    transparent = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     @property
     def label(self) -> str:
@@ -43,7 +46,7 @@ class Counted(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
-        return Cursor(self._items(stream, ctx.key(seed=self.seed)), follows=stream)
+        return Following(stream, self._items(stream, ctx.key(seed=self.seed)))
 
     def _items(self, stream: Stream, key: int) -> Iterator[Any]:
         for item in stream.items:
@@ -64,7 +67,11 @@ class Drawing(Unary):
     width: int | None
 
     name = "drawing"
-    draws = rereads = True
+    draws = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.REREADS
 
     @property
     def label(self) -> str:
@@ -82,6 +89,10 @@ class Reading(Flatten):
     """Yields what the generator `read` does for each open file. A restore opens that one file again."""
 
     read: Callable[[Any], Iterable[Any]]
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.ITEMWISE
 
     def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         return map(self.read, items)
@@ -127,7 +138,9 @@ class Runs(Unary):
 class RunsInBlock(Runs):
     """A cache block runs it afresh for each item."""
 
-    itemwise = True
+    @property
+    def traits(self) -> Trait:
+        return Trait.ITEMWISE
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,7 +149,9 @@ class Reseeded(Unary):
 
     seed: int
 
-    transparent = True
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     def length(self, share: Share) -> Length:
         return self.source.length(share)
@@ -144,4 +159,4 @@ class Reseeded(Unary):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         ctx.run.seed = self.seed
         stream = ctx.open(self.source, mark)
-        return Cursor(stream.items, follows=stream)
+        return Following(stream)

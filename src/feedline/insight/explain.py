@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from feedline.core.stage import input_names
 from feedline.insight.plan.facts import Facts, describe
 from feedline.insight.plan.outline import Outline, Row
 from feedline.insight.text import Printed, counted, printable, table
@@ -23,7 +24,7 @@ def explain(compiled: Compiled) -> str:
 
 
 def _inputs(row: Row) -> str:
-    names = [f"{name}=" for name in row.stages[0].input_names] or [""] * len(row.inputs)
+    names = [f"{name}=" for name in input_names(row.stages[0])] or [""] * len(row.inputs)
     return ", ".join(f"{name}#{source.number}" for name, source in zip(names, row.inputs, strict=True))
 
 

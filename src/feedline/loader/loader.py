@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from feedline.core import checks
 from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
-from feedline.core.context import Pass, Resources
+from feedline.core.context import Resources, RunState
 from feedline.core.errors import StateError, WorkerError
 from feedline.core.stage import WHOLE, walk
 from feedline.io.indexing.records import IndexedRead
@@ -21,8 +21,8 @@ from feedline.run import state as states
 from feedline.run.compile import Compiled, compile_plan
 from feedline.run.driver import Driver, Run
 from feedline.run.lanes import Layout, Uneven
-from feedline.stages.parallel.pools import StartMethod, loader_pool
-from feedline.stages.parallel.trip import Trip
+from feedline.run.parallel.fused_map import FusedMap
+from feedline.workers.placement import DEFAULT_MAX_BYTES, StartMethod, loader_pool
 
 if TYPE_CHECKING:
     from feedline.pipe import Pipe
@@ -58,6 +58,7 @@ class Loader(Generic[T_co]):
         lanes: The number of parts that the data is split into. A state loads on any world size that divides it.
         uneven: What to do when lanes end unevenly: `"drop"`, `"pad"` or `"keep"`.
         start_method: `"fork"` serves datasets that cannot be pickled.
+        max_bytes: The most data on its way to and from the workers. One item or batch always passes, whatever its size.
     """
 
     def __init__(
@@ -75,9 +76,10 @@ class Loader(Generic[T_co]):
         lanes: int | None = None,
         uneven: Uneven = "drop",
         start_method: StartMethod = "spawn",
+        max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
         self._stage = stage_of("pipe", pipe)
-        self._workers = loader_pool(workers, start_method)
+        self._workers = loader_pool(workers, start_method, max_bytes)
         self._given_seed = None if seed is None else checks.integer("seed", seed)
         self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
         self._prefetch: BufferSpec | None = None
@@ -89,7 +91,7 @@ class Loader(Generic[T_co]):
         self._resources = Resources()
         weakref.finalize(self, self._resources.close)
         self._compiled = self._compile(Layout.of(rank, world_size, group, lanes, uneven))
-        pooled = any(isinstance(stage, Trip) for stage in walk(self._compiled.root))
+        pooled = any(isinstance(stage, FusedMap) for stage in walk(self._compiled.root))
         if timeout is not None and not pooled and self._compiled.layout.world_size == 1:
             warnings.warn("timeout has no effect here: it applies to functions on workers or in pools.", stacklevel=2)
         self._plan = states.describe(self._compiled.named)
@@ -176,7 +178,7 @@ class Loader(Generic[T_co]):
     def _begin(self, owner: object) -> Run[T_co]:
         start = self._start
         assert start is not None
-        run = Pass(start["seed"], start["epoch"], self._resources, self._timeout)
+        run = RunState(start["seed"], start["epoch"], self._resources, self._timeout)
         driver = Driver(self._compiled, start, run)
         driver.on_end.append(_end_failed_workers)
         self._meter.watch(driver)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from feedline.core import checks
 from feedline.core.buffers import BufferSize, buffer_spec
 from feedline.core.context import Context
-from feedline.core.stage import Unary
-from feedline.core.stream import Cursor, Stream
+from feedline.core.stage import Trait, Unary
+from feedline.core.stream import Cursor, Following, Stream
 from feedline.nodes.base import State, T, fields
 from feedline.nodes.planned import PlannedNode, Planner, Source, check_source
 from feedline.pipe import Pipe
@@ -21,12 +21,14 @@ class _Watched(Unary):
 
     latest: list[Stream]
 
-    transparent = True
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
         self.latest[:] = [stream]
-        return Cursor(stream.items, follows=stream)
+        return Following(stream)
 
 
 class Cycler(PlannedNode[T]):

@@ -26,7 +26,7 @@ def check_source(name: str, source: Any) -> Any:
 
 
 class Planner:
-    """Turns the sources of a node into pipes."""
+    """LaneRoundRobin the sources of a node into pipes."""
 
     def __init__(self, *, native: bool, nested: bool = False) -> None:
         self.native = native

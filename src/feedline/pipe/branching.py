@@ -10,9 +10,9 @@ from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize, BufferSpec, buffer_spec
 from feedline.core.stage import WHOLE, Stage, rewrite, walk
 from feedline.pipe.base import PipeBase, T_co, stage_of
-from feedline.pipe.shared_pass import run_bare
 from feedline.pipe.weights import checked_weights
 from feedline.run.driver import Run
+from feedline.run.shared_pass import run_bare
 from feedline.stages.branching.branches import Branch, Demux, Fork, Unzip
 from feedline.stages.branching.junction import Junction
 from feedline.stages.branching.random_split import RandomPart, depth_in, unsteady

@@ -11,12 +11,12 @@ from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize, buffer_spec
 from feedline.core.skips import DEFAULT_MAX_SKIPS, OnError, skip_policy
 from feedline.core.stage import walk
-from feedline.io.cache.block import BlockStart, finish_block, open_block
 from feedline.io.cache.cached_function import CachedFunction
-from feedline.io.cache.maker import Checks
 from feedline.io.cache.memory import InMemoryCache
 from feedline.io.cache.store import Store, local_folder
 from feedline.pipe.base import PipeBase, T_co
+from feedline.run.cache_blocks.block import BlockStart, finish_block, open_block
+from feedline.run.cache_blocks.maker import Checks
 from feedline.stages.maps import Map
 from feedline.stages.skipping import with_policy
 
@@ -127,7 +127,7 @@ class Caching(PipeBase[T_co]):
 
         Args:
             mode: Makes no difference: bytes are written as they are, and text as UTF-8.
-            filepath_fn: Turns a name into a path. By default the name is the path.
+            filepath_fn: LaneRoundRobin a name into a path. By default the name is the path.
             same_filepath_fn: Use the `filepath_fn` of `on_disk_cache`.
             skip_read: Iterate over `data`, and never call its `read`.
             timeout: Seconds to wait for another process that is making the same item and writing nothing.

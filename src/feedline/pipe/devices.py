@@ -8,8 +8,8 @@ from feedline.core import checks
 from feedline.core.buffers import BufferSize, buffer_spec
 from feedline.core.extras import require
 from feedline.pipe.base import PipeBase, T_co
-from feedline.run.lanes.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT
-from feedline.run.lanes.fullsync import FullSync
+from feedline.run.ranks.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT
+from feedline.run.ranks.fullsync import FullSync
 from feedline.stages.devices import Pin, ToDevice, with_index
 from feedline.stages.maps import Map
 from feedline.stages.prefetch import Prefetch

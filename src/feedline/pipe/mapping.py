@@ -15,9 +15,9 @@ from feedline.stages.apply import Apply
 from feedline.stages.columns import Column, columns
 from feedline.stages.flatten import Flatten
 from feedline.stages.maps import Filter, Map
-from feedline.stages.parallel.pools import StartMethod, own_pool
 from feedline.stages.skipping import with_policy
 from feedline.stages.slicing import Enumerate
+from feedline.workers.placement import StartMethod, own_pool
 
 if TYPE_CHECKING:
     from numpy.random import Generator

@@ -1,4 +1,4 @@
-"""What runs on the cluster. The classes are plain; the director makes actors of them."""
+"""What runs on the cluster. The classes are plain; the dispatcher makes actors of them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def as_array(data: bytes | bytearray) -> Any:
     return np.frombuffer(data, np.uint8)
 
 
-class Witness:
+class BeaconStore:
     """Remembers the beacon of a task that is under suspicion, since an actor's memory is lost with it."""
 
     def __init__(self) -> None:
@@ -38,10 +38,10 @@ class Witness:
         return self._beacons.pop(order, UNSET)
 
 
-class _WitnessedBeacon(list[int]):
-    def __init__(self, witness: Any, order: int) -> None:
+class _StoredBeacon(list[int]):
+    def __init__(self, store: Any, order: int) -> None:
         super().__init__(UNSET)
-        self._witness = witness
+        self._beacon_store = store
         self._order = order
         self._ray = require("ray", "ray", "RayWorkers")
 
@@ -49,11 +49,11 @@ class _WitnessedBeacon(list[int]):
         if self[index] == value:
             return
         super().__setitem__(index, value)
-        if self._witness is not None:
+        if self._beacon_store is not None:
             try:
-                self._ray.get(self._witness.note.remote(self._order, tuple(self)))
+                self._ray.get(self._beacon_store.note.remote(self._order, tuple(self)))
             except self._ray.exceptions.RayError:  # the task matters more than the evidence
-                self._witness = None
+                self._beacon_store = None
 
 
 class Worker:
@@ -69,11 +69,11 @@ class Worker:
     def load(self, number: int, data: bytes) -> None:
         self._server.load(number, lambda: unpack_job(data))
 
-    def run(self, order: int, number: int, payload: Any, classes: dict[bytes, bytes], witness: Any) -> Reply:
+    def run(self, order: int, number: int, payload: Any, classes: dict[bytes, bytes], store: Any) -> Reply:
         for token in classes.keys() - self._defined:
             self._server.define(classes[token])
             self._defined.add(token)
-        beacon = list(UNSET) if witness is None else _WitnessedBeacon(witness, order)
+        beacon = list(UNSET) if store is None else _StoredBeacon(store, order)
         self._running = order, beacon
         succeeded, parcel, seconds = self._server.run(number, lambda: unpack(memoryview(payload), copy=True), beacon)
         return Reply(succeeded, as_array(parcel.tobytes()), seconds, self._draws.pop() if self._draws else None)

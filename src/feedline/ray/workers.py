@@ -53,6 +53,6 @@ class _RayPool(RemotePool):
         self._settings = timeout, startup_timeout, options
 
     def _new_dispatcher(self, shipments: list[Shipment], on_restart: Callable[[], None]) -> Dispatcher:
-        from feedline.ray.director import Director
+        from feedline.ray.dispatcher import RayDispatcher
 
-        return Director(self.size, shipments, on_restart, *self._settings)
+        return RayDispatcher(self.size, shipments, on_restart, *self._settings)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from feedline.core.context import Pass
+from feedline.core.context import RunState
 from feedline.core.stage import Stage
 from feedline.run import state as states
 from feedline.run.compile import compile_plan
@@ -15,6 +15,6 @@ from feedline.run.lanes import ALONE
 def run_alone(plan: Stage) -> Run[Any]:
     """One pass with seed 0 and epoch 0, which owns its pools."""
     compiled = compile_plan(plan, ALONE)
-    driver = Driver(compiled, states.at_start(compiled, states.describe(compiled.named), 0, 0, 0), Pass())
+    driver = Driver(compiled, states.at_start(compiled, states.describe(compiled.named), 0, 0, 0), RunState())
     driver.on_end.append(lambda ended: ended.run.resources.close())
     return Run(driver)

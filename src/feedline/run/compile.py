@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 
 from feedline.core.buffers import BufferSpec
 from feedline.core.indices import Indices
-from feedline.core.stage import WHOLE, Stage, walk
-from feedline.io.reading.stage import Read
+from feedline.core.stage import WHOLE, Stage, Trait, anywhere, input_names, transparent
 from feedline.run.lanes import Layout
+from feedline.run.parallel.fusing import place
 from feedline.stages.branching.junction import Junction
-from feedline.stages.parallel.placement import place
-from feedline.stages.parallel.pools import Placement
 from feedline.stages.reuse import Reuse
-from feedline.stages.skipping import SkipErrors
+from feedline.workers.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -51,18 +49,14 @@ def name_nodes(plan: Stage) -> Stage:
 
     def visit(stage: Stage, scope: str) -> Stage:
         if stage not in named:
-            scopes = [f"{scope}{name}/" for name in stage.input_names] or [scope] * len(stage.inputs)
+            scopes = [f"{scope}{name}/" for name in input_names(stage)] or [scope] * len(stage.inputs)
             rebuilt = stage.over(*map(visit, stage.inputs, scopes))
-            named[stage] = number(rebuilt, scope) if stage.draws or not stage.transparent else rebuilt
-        elif not isinstance(stage, Junction) and any(map(_skips_errors, walk(stage))):
+            named[stage] = number(rebuilt, scope) if stage.draws or not transparent(stage) else rebuilt
+        elif not isinstance(stage, Junction) and anywhere(Trait.SKIPS_ERRORS, stage):
             return number(Reuse(named[stage], made_at=stage.made_at), scope)
         return named[stage]
 
     return visit(plan, "")
-
-
-def _skips_errors(stage: Stage) -> bool:
-    return isinstance(stage, SkipErrors | Read) and stage.policy is not None
 
 
 def lower(plan: Stage) -> Stage:
@@ -84,11 +78,11 @@ def _refuse_global_seeds_on_threads(stage: Stage, on_thread: bool, seen: set[tup
     if (stage, on_thread) in seen:
         return
     seen.add((stage, on_thread))
-    if on_thread and stage.seeds_globals:
+    if on_thread and Trait.SEEDS_GLOBALS in stage.traits:
         raise ValueError(
             f"{stage.label} at {stage.made_at} has seed_globals=True, and would run on a prefetching thread, where it "
             "would race with the trainer's own random numbers.\n"
             "Run it on workers, or without prefetching (Loader(prefetch=0)), or use random_map."
         )
     for source in stage.inputs:
-        _refuse_global_seeds_on_threads(source, on_thread or stage.reads_in_background, seen)
+        _refuse_global_seeds_on_threads(source, on_thread or Trait.BACKGROUND in stage.traits, seen)

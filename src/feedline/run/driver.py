@@ -10,14 +10,14 @@ from itertools import chain, islice
 from time import perf_counter
 from typing import Any, NoReturn, Self, TypeVar
 
-from feedline.core.context import Context, Pass
+from feedline.core.context import Context, RunState
 from feedline.core.errors import FeedlineError
 from feedline.core.marks import Position
 from feedline.core.stream import Stream
 from feedline.run import state as states
 from feedline.run.compile import Compiled
+from feedline.run.parallel.fusing import start_pools
 from feedline.run.state import State
-from feedline.stages.parallel.placement import start_pools
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Driver:
     signal handler or another thread without touching the stages, which may be anywhere in their work.
     """
 
-    def __init__(self, compiled: Compiled, start: State, run: Pass) -> None:
+    def __init__(self, compiled: Compiled, start: State, run: RunState) -> None:
         self.compiled, self.run = compiled, run
         run.skips, run.journals = start["skips"], states.journals_of(start)
         self._start = start

@@ -6,11 +6,12 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from feedline.core.context import Context, Pass
+from feedline.core.context import Context, RunState
 from feedline.core.errors import StateError
 from feedline.core.marks import Floors, Position, encode
-from feedline.core.stage import Stage, walk
+from feedline.core.stage import Stage, Trait, transparent, walk
 from feedline.run.compile import Compiled
+from feedline.stages.merging.mix import Mix
 
 VERSION = 1
 
@@ -31,7 +32,7 @@ _SAME_PLAN = "Build the pipeline as it was when the state was saved, or start th
 
 def describe(named: Stage) -> str:
     """The stages that shape the stream, with their arguments. It is text so that each state gets a fresh copy fast."""
-    return json.dumps([{"node": stage.node, **stage.shape()} for stage in walk(named) if not stage.transparent])
+    return json.dumps([{"node": stage.node, **stage.shape()} for stage in walk(named) if not transparent(stage)])
 
 
 def at_start(compiled: Compiled, plan: str, seed: int, epoch: int, skips: int) -> State:
@@ -47,7 +48,7 @@ def at_start(compiled: Compiled, plan: str, seed: int, epoch: int, skips: int) -
     }
 
 
-def at_position(start: State, run: Pass, position: Position) -> State:
+def at_position(start: State, run: RunState, position: Position) -> State:
     floors: Floors = {}
     state: State = start | {"skips": run.skips, "position": encode(position, floors), "journals": {}}
     for lane, journals in list(run.journals.items()):
@@ -87,13 +88,13 @@ def check_format(state: Any) -> State:
 def check_plan(state: State, named: Stage, allow_changes: bool) -> None:
     """Raise unless the stages that shape the stream are those that the state was saved with."""
     saved = {entry["node"]: {name: entry[name] for name in entry if name != "node"} for entry in state["plan"]}
-    stages = [stage for stage in walk(named) if not stage.transparent]
+    stages = [stage for stage in walk(named) if not transparent(stage)]
     if allow_changes:
         known = {node.rpartition("/")[0] for node in saved}
         stages = [stage for stage in stages if any(_within(scope, stage.node.rpartition("/")[0]) for scope in known)]
     for stage in stages:
         if stage.node in saved and (shape := json.loads(json.dumps(stage.shape()))) != saved[stage.node]:
-            if not stage.accepts(saved[stage.node]):
+            if not (isinstance(stage, Mix) and stage.accepts(saved[stage.node])):
                 raise StateError(f"{_difference(stage, saved[stage.node], shape)}\n{_SAME_PLAN}")
             if not allow_changes:
                 raise StateError(
@@ -111,7 +112,7 @@ def check_plan(state: State, named: Stage, allow_changes: bool) -> None:
 
 def _refuse_change_if_fixed(changed: Stage, stages: list[Stage]) -> None:
     for stage in stages:
-        if stage.fixes_input and changed in walk(stage):
+        if Trait.FIXED_INPUT in stage.traits and changed in walk(stage):
             raise StateError(
                 f"{changed.label} at {changed.made_at} comes before {stage.label}, so it can change only between "
                 f"epochs.\nPut {stage.name} on its inputs instead."
@@ -138,7 +139,7 @@ def _difference(stage: Stage, saved: dict[str, Any], now: dict[str, Any]) -> str
 def check_position(state: State, compiled: Compiled) -> None:
     """Open the plan at the state's position without reading anything, so that a damaged state is an early error."""
     if state["position"] is not None:
-        ctx = Context(Pass(state["seed"], state["epoch"], journals=journals_of(state)), compiled.root)
+        ctx = Context(RunState(state["seed"], state["epoch"], journals=journals_of(state)), compiled.root)
         ctx.postpone_restores()
         try:
             ctx.open(compiled.root, state["position"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.stage import Unary, function_name
+from feedline.core.stage import Trait, Unary, function_name
 from feedline.core.stream import Cursor, Stream
 
 
@@ -20,12 +20,12 @@ class Apply(Unary):
     name = "apply"
 
     @property
-    def label(self) -> str:
-        return f"apply({function_name(self.fn)})"
+    def traits(self) -> Trait:
+        return Trait.REREADS
 
     @property
-    def rereads(self) -> bool:
-        return True
+    def label(self) -> str:
+        return f"apply({function_name(self.fn)})"
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         return Cursor(self._items(ctx.open(self.source)))

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 
 
@@ -20,6 +20,11 @@ class Batch(Unary):
     """Gives `(item, trace)` pairs, for the maps that a worker runs on each of them."""
 
     name = "batch"
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE
 
     @property
     def label(self) -> str:
@@ -35,13 +40,10 @@ class Batch(Unary):
     def _batches(self, items: int) -> int:
         return items // self.n if self.drop_last else -(-items // self.n)
 
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
-
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
         return Cursor(
-            self._items(stream), stream.position, lambda n: self._batches(stream.skip(n * self.n)), origin=stream.trace
+            self._items(stream), stream.position, lambda n: self._batches(stream.skip(n * self.n)), trace=stream.trace
         )
 
     def _items(self, stream: Stream) -> Iterator[list[Any]]:

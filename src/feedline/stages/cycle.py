@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary, walk
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.stages.flatten import BALANCED
 
@@ -19,6 +19,10 @@ class Cycle(Unary):
     count: int | None = None
 
     name = "cycle"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE | Trait.REOPENS
 
     def shape(self) -> dict[str, Any]:
         return {"count": self.count}
@@ -42,7 +46,7 @@ class Cycle(Unary):
         if self.count == 0:
             return Cursor(())
         passes = _Passes(self, ctx, mark)
-        return Cursor(chain.from_iterable(passes), passes.mark, passes.skip, origin=lambda: passes.stream.trace())
+        return Cursor(chain.from_iterable(passes), passes.mark, passes.skip, trace=lambda: passes.stream.trace())
 
 
 def surely_endless(stage: Stage) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.errors import DataError
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary
 from feedline.core.stream import Cursor, drain, fused
 from feedline.core.traces import Trace, blame, locate
 from feedline.stages.maps import Dropping, Map
@@ -27,7 +27,10 @@ class Flatten(Unary):
     """The number of outputs that the user has promised."""
 
     name = "flatten"
-    itemwise = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.ITEMWISE | Trait.PORTABLE
 
     @property
     def label(self) -> str:
@@ -51,7 +54,7 @@ class Flatten(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         flat = _Flat(self, ctx, mark)
-        return Cursor(flat.items(), flat.mark, origin=flat.origin)
+        return Cursor(flat.items(), flat.mark, trace=flat.trace)
 
     def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         """The parts of each item."""
@@ -126,5 +129,5 @@ class _Flat:
         position = self._anchor.at(self._input.count() - 1) if self._given else self._input.position()
         return {"input": position, "given": self._given, "earlier": self._earlier}
 
-    def origin(self) -> Trace | None:
+    def trace(self) -> Trace | None:
         return self._input.trace() if self._given else None

@@ -8,15 +8,25 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.context import Context
-from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Splitter, Stage, Unary, function_name
-from feedline.core.stream import Cursor, Stream
+from feedline.core.stage import (
+    ENDLESS,
+    Length,
+    OneToOne,
+    Share,
+    Stage,
+    Trait,
+    Unary,
+    function_name,
+    transparent,
+)
+from feedline.core.stream import Cursor, Following, Stream
 from feedline.core.traces import blame, locate
 from feedline.stages.columns import Columns, OverColumns
 from feedline.workers.global_seeds import preserved_globals, seed_globals
 from feedline.workers.per_worker import PerWorker
 
 if TYPE_CHECKING:
-    from feedline.stages.parallel.pools import Placement
+    from feedline.workers.placement import Placement
 
 
 class Stopped(NamedTuple):
@@ -79,7 +89,7 @@ class Map(OneToOne):
     inline: bool = False
     """Stays in the calling process."""
     light: bool = False
-    """Costs less than a trip to a worker, so it only joins a trip that is being made."""
+    """Costs less than sending its item, so it goes to a worker only together with the maps before it."""
     pool: Placement | None = None
     """A pool of its own."""
     catches: bool = False
@@ -88,7 +98,15 @@ class Map(OneToOne):
     """Gives iterables, to the `Flatten` that follows."""
 
     name = "map"
-    itemwise = True
+
+    @property
+    def traits(self) -> Trait:
+        return (
+            Trait.TRANSPARENT
+            | Trait.ITEMWISE
+            | Trait.PORTABLE.when(not self.inline and self.pool is None)
+            | Trait.SEEDS_GLOBALS.when(self.random == "globals")
+        )
 
     @property
     def label(self) -> str:
@@ -102,13 +120,9 @@ class Map(OneToOne):
     def draws(self) -> bool:
         return self.random is not None
 
-    @property
-    def seeds_globals(self) -> bool:
-        return self.random == "globals"
-
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
-        return Cursor(self._items(ctx, stream), follows=stream)
+        return Following(stream, self._items(ctx, stream))
 
     def _items(self, ctx: Context, stream: Stream) -> Iterator[Any]:
         call = self.step.in_caller(ctx, stream)
@@ -127,13 +141,14 @@ class Map(OneToOne):
 class Dropping(Unary):
     """A stage that gives at most one item for each, and holds none."""
 
-    itemwise = True
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS | Trait.ITEMWISE
 
     def length(self, share: Share) -> Length:
         return ENDLESS if self.source.length(share) == ENDLESS else None
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -142,9 +157,13 @@ class Filter(Dropping):
     columns: Columns | None = None
     inline: bool = False
     decided_at: int | None = None
-    """The step of a trip at which a worker has called the function already."""
+    """The step of a fused map at which a worker has called the function already."""
 
     name = "filter"
+
+    @property
+    def traits(self) -> Trait:
+        return super().traits | Trait.PORTABLE.when(not self.inline)
 
     @property
     def label(self) -> str:
@@ -181,7 +200,9 @@ class Filter(Dropping):
 def below_maps(stage: Unary, *, past_random: bool = True) -> Stage:
     """Move a stage that only selects items in front of the maps before it, so that they see only what it keeps."""
     source = stage.source
-    moves = isinstance(source, Map) or (source.transparent and source.reads_in_background and source.itemwise)
+    moves = isinstance(source, Map) or (
+        transparent(source) and Trait.BACKGROUND in source.traits and Trait.ITEMWISE in source.traits
+    )
     if not moves or (source.draws and not past_random):
         return stage
     return source.over(below_maps(stage.over(*source.inputs), past_random=past_random))

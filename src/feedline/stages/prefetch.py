@@ -13,9 +13,9 @@ from feedline.core.buffers import BufferSpec, size_of
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import reading
-from feedline.core.haul import Haul, may_read_ahead
 from feedline.core.marks import Position
-from feedline.core.stage import OneToOne
+from feedline.core.read_ahead import ReadAheadChunk, may_read_ahead
+from feedline.core.stage import OneToOne, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 
@@ -27,8 +27,10 @@ class Prefetch(OneToOne):
     buffer: BufferSpec
 
     name = "prefetch"
-    itemwise = True
-    reads_in_background = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT | Trait.ITEMWISE | Trait.BACKGROUND | Trait.PORTABLE
 
     @property
     def label(self) -> str:
@@ -48,7 +50,7 @@ class _Reader:
     def __init__(self, stream: Stream, spec: BufferSpec) -> None:
         self._input = stream
         self._max_items, self._max_bytes = spec.buffer_size or sys.maxsize, spec.max_bytes
-        self.held: deque[tuple[Haul, int]] = deque()
+        self.held: deque[tuple[ReadAheadChunk, int]] = deque()
         self._nbytes = 0
         # A condition's own `with` is Python code, where a KeyboardInterrupt would leave the lock held.
         self._lock = threading.RLock()
@@ -83,14 +85,14 @@ class _Reader:
                     if self._stopped:
                         return
                     self._pulling, demanded = True, self._waiting and self._demanded and not self.held
-                haul = Haul(self._input, 1, demanded=demanded)
-                size = size_of(haul.items) if self._max_bytes else 0
+                chunk = ReadAheadChunk(self._input, 1, demanded=demanded)
+                size = size_of(chunk.items) if self._max_bytes else 0
                 with self._lock:
-                    self.held.append((haul, size))
+                    self.held.append((chunk, size))
                     self._nbytes += size
-                    self._pulling, self._congested, self._exhausted = False, haul.congested, haul.after is None
+                    self._pulling, self._congested, self._exhausted = False, chunk.congested, chunk.after is None
                     changed.notify_all()
-                del haul
+                del chunk
         except BaseException as error:
             self._crash = error
         finally:
@@ -100,7 +102,7 @@ class _Reader:
             if self._abandoned:
                 self._input.close()
 
-    def _next(self) -> Haul:
+    def _next(self) -> ReadAheadChunk:
         if self._thread is None:
             self._reached = self._input.position(), self._input.trace()
             self._thread = threading.Thread(target=self._read, name="feedline prefetch", daemon=True)
@@ -113,25 +115,25 @@ class _Reader:
                 self._waiting = False
             if self._stopped or not self.held:
                 raise self._crash or FeedlineError("The run was closed while it was being read.")
-            haul, size = self.held.popleft()
+            chunk, size = self.held.popleft()
             self._nbytes -= size
             self._changed.notify_all()
-        return haul
+        return chunk
 
     def _take(self) -> list[Any]:
         """The next item in a list, or an empty list at the end."""
         if self._ended:
             return []
-        haul = self._next()
-        if haul.effects:
-            haul.reach(0)
-        if haul.congested:
+        chunk = self._next()
+        if chunk.effects:
+            chunk.reach(0)
+        if chunk.congested:
             reading.congested = True
-        if haul.error is not None:
-            raise haul.error
+        if chunk.error is not None:
+            raise chunk.error
         assert self._reached is not None
-        self._reached, self._ended = (haul.after or haul.at_end or self._reached[0], haul.traces[0]), haul.ended
-        return haul.items
+        self._reached, self._ended = (chunk.after or chunk.at_end or self._reached[0], chunk.traces[0]), chunk.ended
+        return chunk.items
 
     def items(self) -> Iterator[Any]:
         while found := self._take():

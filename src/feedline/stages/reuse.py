@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.stage import Length, Share, Splitter, Stage, Unary
-from feedline.core.stream import Cursor
+from feedline.core.stage import Length, Share, Trait, Unary
+from feedline.core.stream import Cursor, Following
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,15 +18,16 @@ class Reuse(Unary):
     """
 
     name = "reuse"
-    transparent = True
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT | Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
         return self.source.length(share)
 
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
-
     def open(self, ctx: Context, mark: Any) -> Cursor:
         ctx.readings += (self.node,)
         stream = ctx.open(self.source, mark)
-        return Cursor(stream.items, follows=stream)
+        return Following(stream)

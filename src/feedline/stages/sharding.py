@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Trait, Unary, pinned
 from feedline.core.stream import Cursor
 from feedline.stages.maps import below_maps
 
@@ -19,6 +19,10 @@ class Deal(Unary):
     """Runs all of its input, and keeps item `k` in lane `k % lanes`."""
 
     name = "split"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS | Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
         return share.of(self.source.length(WHOLE))
@@ -51,14 +55,14 @@ class ShardingFilter(Unary):
     name = "sharding_filter"
 
     @property
-    def pinned(self) -> bool:
-        return True
+    def traits(self) -> Trait:
+        return Trait.PINS_SPLIT
 
     def length(self, share: Share) -> Length:
         return self.source.length(share)
 
     def split(self, part: Splitter) -> Stage:
-        return part(self.source) if self.source.pinned or self.source.indexed else part.after(self.source)
+        return part(self.source) if pinned(self.source) or self.source.indexed else part.after(self.source)
 
     def lowered(self) -> Stage:
         return self.source

@@ -13,7 +13,7 @@ from feedline.core.backlog import MAX_AGE, Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Permutation
-from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import WHOLE, Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor
 
 _INDEX_BITS = 56
@@ -59,21 +59,22 @@ class Shuffle(_Shuffle):
     buffer: BufferSpec
     checkpoint: Literal["positions", "items"] = "positions"
 
+    per_lane = True
+
     @property
-    def rereads(self) -> bool:
-        return self.checkpoint == "positions" and self.buffer == BufferSpec(None)
+    def traits(self) -> Trait:
+        return Trait.PORTABLE.when(self.checkpoint == "positions") | Trait.REREADS.when(
+            self.checkpoint == "positions" and self.buffer == BufferSpec(None)
+        )
 
     def shape(self) -> dict[str, Any]:
         return limits(self.buffer) | super().shape() | ({"checkpoint": "items"} if self.checkpoint == "items" else {})
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         store = self.checkpoint == "items"
         backlog = Backlog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"], store=store)
         slide = _Slide(backlog, ctx.key(seed=self.seed), 0 if mark is None else int(mark["scale"]))
-        return Cursor(slide.items(), lambda: {"backlog": backlog.mark(), "scale": slide.scale}, origin=backlog.origin)
+        return Cursor(slide.items(), lambda: {"backlog": backlog.mark(), "scale": slide.scale}, trace=backlog.trace)
 
 
 class _Slide:

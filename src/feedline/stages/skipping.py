@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.skips import SkipPolicy, Skips
-from feedline.core.stage import Stage
+from feedline.core.stage import Stage, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.stages.maps import Dropping, Map, Stopped
 
@@ -24,9 +24,13 @@ class SkipErrors(Dropping):
     policy: SkipPolicy
     of: str
     decided_at: int = 0
-    """The map's step in its trip."""
+    """The map's step in its fused map."""
 
     name = "on_error"
+
+    @property
+    def traits(self) -> Trait:
+        return super().traits | Trait.SKIPS_ERRORS | Trait.PORTABLE.when(not callable(self.policy.on_error))
 
     @property
     def label(self) -> str:

@@ -11,8 +11,8 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Shift
-from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Splitter, Stage, Unary
-from feedline.core.stream import Cursor, Stream
+from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Stage, Trait, Unary
+from feedline.core.stream import Cursor, Following, Stream
 from feedline.stages.cycle import surely_endless
 from feedline.stages.maps import below_maps
 
@@ -20,6 +20,12 @@ from feedline.stages.maps import below_maps
 @dataclass(frozen=True, eq=False, repr=False)
 class _Slice(Unary):
     n: int
+
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS | Trait.PORTABLE
 
     @property
     def label(self) -> str:
@@ -31,9 +37,6 @@ class _Slice(Unary):
 
     def shape(self) -> dict[str, Any]:
         return {"n": self.n}
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def lowered(self) -> Stage:
         return below_maps(self)
@@ -111,14 +114,18 @@ class Enumerate(OneToOne):
 
     name = "enumerate"
 
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT | Trait.PORTABLE
+
     def take(self, indices: Indices) -> Stage:
         return replace(self, source=self.source.take(indices), numbers=indices)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
         if self.numbers is None:
-            return Cursor(self._counted(stream, ctx.share), follows=stream)
-        return Cursor(self._looked_up(stream, ctx.open(self.numbers)), follows=stream)
+            return Following(stream, self._counted(stream, ctx.share))
+        return Following(stream, self._looked_up(stream, ctx.open(self.numbers)))
 
     def _counted(self, stream: Stream, share: Share) -> Iterator[tuple[int, Any]]:
         count, lanes, offset = stream.count, share.lanes, self.start + share.lane - share.lanes

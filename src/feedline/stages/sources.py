@@ -17,7 +17,7 @@ from feedline.core import portable, seeds
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.indices import Indices
-from feedline.core.stage import Length, Share, Stage, function_name
+from feedline.core.stage import Length, Share, Stage, Trait, function_name
 from feedline.core.stream import Cursor, drain
 from feedline.stages.maps import Map
 from feedline.workers.global_seeds import preserved_globals, seed_globals
@@ -149,20 +149,16 @@ class Streamed(Stage):
     name = "items"
 
     @property
+    def traits(self) -> Trait:
+        return Trait.SEEDS_GLOBALS.when(self.seeded) | Trait.REREADS.when(self.resume == "reread")
+
+    @property
     def label(self) -> str:
         return f"items({function_name(self.data)})"
 
     @property
     def draws(self) -> bool:
         return self.seeded
-
-    @property
-    def seeds_globals(self) -> bool:
-        return self.seeded
-
-    @property
-    def rereads(self) -> bool:
-        return self.resume == "reread"
 
     def shape(self) -> dict[str, Any]:
         return {"resume": self.resume}

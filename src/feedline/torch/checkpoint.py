@@ -8,9 +8,9 @@ from typing import Any
 
 from feedline import Loader, StateError
 from feedline.core.stage import walk
-from feedline.run.lanes.fullsync import FullSync
 from feedline.run.lanes.merge import merge_states, taking_apart
-from feedline.run.lanes.place import find_place
+from feedline.run.ranks.fullsync import FullSync
+from feedline.run.ranks.place import find_place
 
 
 class LoaderState:

@@ -17,15 +17,15 @@ from feedline.core import seeds
 from feedline.core.stage import Stage
 from feedline.run.driver import Driver, Run
 from feedline.run.lanes.merge import taking_apart
-from feedline.run.lanes.place import default_group
+from feedline.run.ranks.place import default_group
 from feedline.stages.devices import Pin, with_index
 from feedline.stages.maps import Map
-from feedline.stages.parallel.pools import Placement, StartMethod, Threads
 from feedline.stages.sources import has_state
-from feedline.torch.hosting import Batches, Hosted
+from feedline.torch.hosting import Batches, HostedDataset
 from feedline.torch.randomness import draw_seeds
 from feedline.torch.sampling import Fetch, Sampled, restore_samplers, save_samplers
 from feedline.torch.worker import NumberedProcesses, become_worker, collate_for_sending
+from feedline.workers.placement import Placement, StartMethod, Threads
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -203,7 +203,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self.dataset, self.collate_fn, self.batch_size, self.drop_last, self.worker_init_fn, drawn, first_epoch
         )
         ahead = self.prefetch_factor or _TORCH_PREFETCH_FACTOR
-        return Hosted(batches, self.num_workers, ahead, self.timeout or None, self._start_method)
+        return HostedDataset(batches, self.num_workers, ahead, self.timeout or None, self._start_method)
 
 
 def _warn_if_meant_for_ranks(datapipe: Any) -> None:

@@ -11,12 +11,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline import FeedlineError, Loader, Pipe
 from feedline.core import checks
-from feedline.core.stage import ENDLESS, WHOLE, Share, Stage, walk
+from feedline.core.stage import ENDLESS, WHOLE, Share, Stage, Trait, pinned, transparent, walk
 from feedline.pipe.base import stage_of
 from feedline.run.compile import name_nodes
-from feedline.run.lanes.fullsync import FullSync
-from feedline.run.lanes.place import check_group, find_place
 from feedline.run.lanes.split import Split
+from feedline.run.ranks.fullsync import FullSync
+from feedline.run.ranks.place import check_group, find_place
 from feedline.stages.batch import Batch
 from feedline.stages.sharding import ShardingFilter
 from feedline.stages.slicing import Header
@@ -110,7 +110,7 @@ class PipeDataset(IterableDataset[T]):
             return Loader(self._pipe, seed=self._seed, rank=rank, world_size=world_size, group=self._group)
         lanes = world_size * max(workers, 1)
         # Anywhere else the plan itself ends all ranks together.
-        uneven: Any = "drop" if level and (length == ENDLESS or plan.pinned) else "keep"
+        uneven: Any = "drop" if level and (length == ENDLESS or pinned(plan)) else "keep"
         if length is not None and length != ENDLESS and lanes > 1:
             plan = _keeping_length(plan, int(length) - (int(length) % world_size if level else 0), world_size, lanes)
         return Loader(Pipe(plan), seed=self._seed, rank=worker * world_size + rank, world_size=lanes, uneven=uneven)
@@ -131,7 +131,7 @@ def _keeping_length(plan: Stage, length: int, world_size: int, lanes: int) -> St
         whole = Split(lanes)(name_nodes(plan))
         lengths = [split.length(Share(lane, lanes)) for lane in range(lanes)]
         unsplit = sum(whole.length(Share(lane, lanes)) or 0 for lane in range(lanes)) == plan.length(WHOLE)
-        if plan.pinned or (unsplit and lengths == [Share(lane, lanes).of(length) for lane in range(lanes)]):
+        if pinned(plan) or (unsplit and lengths == [Share(lane, lanes).of(length) for lane in range(lanes)]):
             return early if world_size > 1 else plan
     return ShardingFilter(Header(plan, length))
 
@@ -139,7 +139,7 @@ def _keeping_length(plan: Stage, length: int, world_size: int, lanes: int) -> St
 def _skips_for_free(plan: Stage) -> bool:
     """Whether a worker can pass over the others' items by index, so that workers leave even the batches unchanged."""
     while not plan.indexed and len(plan.inputs) == 1:
-        if not (isinstance(plan, Batch | Header) or (plan.transparent and not plan.draws)):
+        if not (isinstance(plan, Batch | Header) or (transparent(plan) and not plan.draws)):
             return False
         (plan,) = plan.inputs
     return plan.indexed
@@ -155,7 +155,7 @@ class _Pass(Iterator[T]):
         stages = list(walk(loader._stage))
         # A streamed source that saw the worker would take its own part of the data, and we a part of that.
         self._hidden = _this_worker() if any(isinstance(stage, Streamed) for stage in stages) else None
-        self._read_between_items = any(stage.reads_in_background for stage in stages)
+        self._read_between_items = any(Trait.BACKGROUND in stage.traits for stage in stages)
 
     def __next__(self) -> T:
         if self._loader is None:

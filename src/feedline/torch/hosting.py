@@ -16,11 +16,11 @@ from feedline.core.context import Context
 from feedline.core.errors import StateError
 from feedline.core.stage import Stage
 from feedline.core.stream import Cursor
-from feedline.stages.parallel.pools import StartMethod
 from feedline.stages.sources import has_state, state_loses_records
 from feedline.torch.randomness import OwnGenerators, draw_seeds, seed_each
 from feedline.torch.worker import become_worker, note_identity
 from feedline.workers.hosts import Hosts, report_progress
+from feedline.workers.placement import StartMethod
 
 _Mark = dict[str, Any]
 _Pairs = Iterator[tuple[Any, _Mark]]
@@ -120,7 +120,7 @@ def _forget_loaded_state(dataset: Any) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Hosted(Stage):
+class HostedDataset(Stage):
     batches: Batches
     workers: int
     ahead: int

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from feedline import Loader, StateError
 from feedline.run.lanes.merge import merge_states, taking_apart
-from feedline.run.lanes.place import default_group
+from feedline.run.ranks.place import default_group
 from feedline.torch.checkpoint import refuse_own_data
 
 T_co = TypeVar("T_co", covariant=True)

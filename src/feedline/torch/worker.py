@@ -14,8 +14,8 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from feedline.core.seeds import key
-from feedline.stages.parallel.pools import StartMethod
 from feedline.torch.randomness import seed_each
+from feedline.workers.placement import StartMethod
 from feedline.workers.stacks import deferred_stack, deferring
 
 if TYPE_CHECKING:

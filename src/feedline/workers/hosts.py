@@ -56,7 +56,7 @@ class Hosts:
         self.size = checks.positive("size", size)
         self._ahead = checks.positive("ahead", ahead)
         self._job = Job(_Guest(factory), label)
-        self._passes: dict[int, Hosted] = {}
+        self._passes: dict[int, HostedIterator] = {}
         self._pools = [
             ProcessPool(1, timeout, start_method, _as_host(initializer, worker_id, size)) for worker_id in range(size)
         ]
@@ -71,11 +71,11 @@ class Hosts:
     def restarts(self) -> int:
         return sum(pool.restarts for pool in self._pools)
 
-    def open(self, worker_id: int, mark: Any) -> Hosted:
+    def open(self, worker_id: int, mark: Any) -> HostedIterator:
         """Start a pass in one host, and end its previous one. The host begins to read at once."""
         if (previous := self._passes.get(worker_id)) is not None:
             previous.close()
-        self._passes[worker_id] = Hosted(self._pools[worker_id], self._job, worker_id, mark, self._ahead)
+        self._passes[worker_id] = HostedIterator(self._pools[worker_id], self._job, worker_id, mark, self._ahead)
         return self._passes[worker_id]
 
     def close(self) -> None:
@@ -91,7 +91,7 @@ def _as_host(initializer: Callable[[int, int], object] | None, worker_id: int, s
 _openings = itertools.count()
 
 
-class Hosted(Iterator[tuple[Any, Any]]):
+class HostedIterator(Iterator[tuple[Any, Any]]):
     """One pass in one host. `mark` is that of the last pair delivered.
 
     The iterator's exception is raised here with its own type. Reading on after an error tries again from `mark`, and

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from feedline.workers.channel import Kind, Message
 from feedline.workers.confinement import TRAINER_SIGNALS
 from feedline.workers.dispatch import DEPTH, Dispatcher, Shipment, Task
+from feedline.workers.handle import WorkerHandle
 from feedline.workers.launch import Process, wait_for
 from feedline.workers.pool import Lost
-from feedline.workers.seats import Seat
 from feedline.workers.stalls import look_interval
 
 # For an idle worker to run its exit handlers, and again for a killed one to be gone.
@@ -31,18 +31,18 @@ class Supervisor(Dispatcher):
         super().__init__(size, shipments, on_restart)
         self._timeout = timeout
         self._fork = fork
-        self._seats: dict[int, Seat] = {}
+        self._workers: dict[int, WorkerHandle] = {}
         self._ending: list[tuple[Process, float]] = []
         self._waiters: deque[threading.Event] = deque()
         self._looked = 0.0
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self._ear.setblocking(True)
+        self._wake_sender, self._wake_receiver = socket.socketpair()
+        self._wake_sender.setblocking(False)
+        self._wake_receiver.setblocking(True)
 
     def wake(self) -> None:
         if self.pid == os.getpid():
             with contextlib.suppress(OSError):  # closed, or full of earlier rings
-                self._bell.send(b"!")
+                self._wake_sender.send(b"!")
 
     def wait_for_launch(self) -> None:
         """Hold the calling thread until workers are forked, so that they inherit no lock of its own."""
@@ -54,104 +54,106 @@ class Supervisor(Dispatcher):
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, TRAINER_SIGNALS)  # workers inherit the mask
         while not self._stopping:
-            self._staff()
+            self._adjust_workers()
             self._recall_cancelled()
             self._dispatch()
             self._listen()
             self._inspect()
 
-    def _staff(self) -> None:
+    def _adjust_workers(self) -> None:
         """Bring the workers in line with `size` and the jobs."""
         waiters = [self._waiters.popleft() for _ in range(len(self._waiters))]
         shipments = self._sound_shipments()
-        for seat in list(self._seats.values()):
+        for worker in list(self._workers.values()):
             for shipment in shipments:
-                seat.load(shipment)
-            if (seat.leaving or seat.worker_id >= self.size) and all(task.done() for task in seat.tasks.values()):
-                seat.hang_up()
-                self._vacate(seat)
+                worker.load(shipment)
+            if (worker.leaving or worker.worker_id >= self.size) and all(task.done() for task in worker.tasks.values()):
+                worker.hang_up()
+                self._remove(worker)
         for worker_id in range(self.size):
-            if worker_id not in self._seats and None not in self._broken:
-                seat = Seat(worker_id, self.size, shipments if self._fork else None, self._timeout)
-                self._seats[worker_id] = seat
-                seat.late = self._served
-                seat.channel.on_shortage = lambda detail: self._warn(self._queue[0][1], "memory", detail)
+            if worker_id not in self._workers and None not in self._broken:
+                worker = WorkerHandle(worker_id, self.size, shipments if self._fork else None, self._timeout)
+                self._workers[worker_id] = worker
+                worker.late = self._served
+                worker.channel.on_shortage = lambda detail: self._warn(self._queue[0][1], "memory", detail)
                 for shipment in shipments:
-                    seat.load(shipment)
+                    worker.load(shipment)
         for waiter in waiters:
             waiter.set()
 
-    def _vacate(self, seat: Seat) -> None:
-        del self._seats[seat.worker_id]
-        self._ending.append((seat.process, time.monotonic() + _GRACE))
-        seat.close()
+    def _remove(self, worker: WorkerHandle) -> None:
+        del self._workers[worker.worker_id]
+        self._ending.append((worker.process, time.monotonic() + _GRACE))
+        worker.close()
 
     def _recall_cancelled(self) -> None:
         """Keep cancelled tasks from starting. Permits come back oldest first, so others may come with them."""
-        for seat in self._seats.values():
-            if any(task.cancelled for serial, task in seat.tasks.items() if serial != seat.page.task[0]):
-                while (task := seat.take_back()) is not None:
+        for worker in self._workers.values():
+            if any(task.cancelled for serial, task in worker.tasks.items() if serial != worker.page.task[0]):
+                while (task := worker.take_back()) is not None:
                     self._enqueue(task)
 
     def _dispatch(self) -> None:
         while (task := self._oldest()) is not None or self._rebalance():
             if task is None or (parcel := task.payload) is None:
                 continue
-            seat = min(self._open_seats(), key=lambda seat: (len(seat.tasks), len(seat.loading)), default=None)
-            if seat is None or len(seat.tasks) >= DEPTH:
+            worker = min(
+                self._open_workers(), key=lambda worker: (len(worker.tasks), len(worker.loading)), default=None
+            )
+            if worker is None or len(worker.tasks) >= DEPTH:
                 return
-            seat.load(self.shipments[task.number - 1])
-            if not seat.leaving and seat.give(task, parcel):
+            worker.load(self.shipments[task.number - 1])
+            if not worker.leaving and worker.give(task, parcel):
                 self._sent()
             else:
                 self.wake()
 
-    def _open_seats(self) -> list[Seat]:
+    def _open_workers(self) -> list[WorkerHandle]:
         return [
-            seat
-            for seat in self._seats.values()
-            if seat.worker_id < self.size and not seat.leaving and not (seat.late and seat.loading)
+            worker
+            for worker in self._workers.values()
+            if worker.worker_id < self.size and not worker.leaving and not (worker.late and worker.loading)
         ]
 
     def _rebalance(self) -> bool:
         """When a worker has run dry, take back a task that waits behind another's slow one."""
-        if any(not seat.tasks and not seat.loading for seat in self._open_seats()):
-            crowded = [seat for seat in self._seats.values() if len(seat.tasks) > 1]
-            for seat in sorted(crowded, key=lambda seat: min(task.order for task in seat.tasks.values())):
-                self._enqueue(seat.take_back())
+        if any(not worker.tasks and not worker.loading for worker in self._open_workers()):
+            crowded = [worker for worker in self._workers.values() if len(worker.tasks) > 1]
+            for worker in sorted(crowded, key=lambda worker: min(task.order for task in worker.tasks.values())):
+                self._enqueue(worker.take_back())
                 if self._queue:
                     return True
         return False
 
     def _listen(self) -> None:
         poll = select.poll()
-        poll.register(self._ear, select.POLLIN)
-        seats = {seat.channel.socket.fileno(): seat for seat in self._seats.values()}
-        for fd, seat in seats.items():
-            poll.register(fd, select.POLLIN | (select.POLLOUT if seat.channel.unsent else 0))
-        busy = self._ending or any(seat.tasks or seat.loading for seat in seats.values())
+        poll.register(self._wake_receiver, select.POLLIN)
+        workers = {worker.channel.socket.fileno(): worker for worker in self._workers.values()}
+        for fd, worker in workers.items():
+            poll.register(fd, select.POLLIN | (select.POLLOUT if worker.channel.unsent else 0))
+        busy = self._ending or any(worker.tasks or worker.loading for worker in workers.values())
         for fd, events in poll.poll(1000 * look_interval(self._timeout) if busy else None):
-            if fd not in seats:
-                self._ear.recv(4096)
+            if fd not in workers:
+                self._wake_receiver.recv(4096)
                 continue
             if events & select.POLLOUT:
-                seats[fd].channel.flush()
+                workers[fd].channel.flush()
             try:
-                if events & ~select.POLLOUT and (message := seats[fd].channel.receive()) is not None:
-                    self._handle(seats[fd], message)
+                if events & ~select.POLLOUT and (message := workers[fd].channel.receive()) is not None:
+                    self._handle(workers[fd], message)
             except EOFError:
-                self._bury(seats[fd])
+                self._replace(workers[fd])
 
-    def _handle(self, seat: Seat, message: Message) -> None:
+    def _handle(self, worker: WorkerHandle, message: Message) -> None:
         if message.kind == Kind.READY:
-            seat.loading.popleft()
-            if not seat.loading:
-                del self._false_starts[seat.worker_id]
+            worker.loading.popleft()
+            if not worker.loading:
+                del self._false_starts[worker.worker_id]
         elif message.kind == Kind.NOTICE:
-            self._warn(seat.tasks[message.serial], *message.value())
+            self._warn(worker.tasks[message.serial], *message.value())
         else:
             self._served = True
-            task = seat.tasks.pop(message.serial)
+            task = worker.tasks.pop(message.serial)
             task.answer(message.kind == Kind.RESULT, message.value, message.number, len(message.data))
 
     def _inspect(self) -> None:
@@ -159,47 +161,47 @@ class Supervisor(Dispatcher):
         if now - self._looked < look_interval(self._timeout) / 2:
             return
         self._looked = now
-        for seat in list(self._seats.values()):
-            if seat.process.has_ended():  # a process that it forked may keep its socket open
-                self._bury(seat)
-            elif (stall := seat.stalled()) is not None:
-                self._bury(seat, stall)
+        for worker in list(self._workers.values()):
+            if worker.process.has_ended():  # a process that it forked may keep its socket open
+                self._replace(worker)
+            elif (stall := worker.stalled()) is not None:
+                self._replace(worker, stall)
         for process, deadline in self._ending:
             if now > deadline:
                 process.kill()
         self._ending = [ending for ending in self._ending if not ending[0].has_ended()]
 
-    def _bury(self, seat: Seat, stall: tuple[Task, Lost] | None = None) -> None:
+    def _replace(self, worker: WorkerHandle, stall: tuple[Task, Lost] | None = None) -> None:
         """Take the last results of a dead or stalled worker, find what is to blame, and queue its tasks again."""
-        if stall is not None or not wait_for([seat.process], _GRACE):
-            seat.process.kill()
-            wait_for([seat.process], _GRACE)
+        if stall is not None or not wait_for([worker.process], _GRACE):
+            worker.process.kill()
+            wait_for([worker.process], _GRACE)
         with contextlib.suppress(EOFError):
-            while (message := seat.channel.receive()) is not None:
-                self._handle(seat, message)
+            while (message := worker.channel.receive()) is not None:
+                self._handle(worker, message)
         self._on_restart()
-        cause = seat.process.cause_of_death()
-        running = seat.tasks.get(seat.page.task[0])
+        cause = worker.process.cause_of_death()
+        running = worker.tasks.get(worker.page.task[0])
         if stall is not None:
             stall[0].fail(stall[1])
-        elif running is None and seat.loading:
-            self._count_false_start(seat.worker_id, seat.loading[0], cause)
-        elif (task := running or next(iter(seat.tasks.values()), None)) is not None:
-            task.blame(seat.page.beacon, cause)
-        for task in seat.tasks.values():
+        elif running is None and worker.loading:
+            self._count_false_start(worker.worker_id, worker.loading[0], cause)
+        elif (task := running or next(iter(worker.tasks.values()), None)) is not None:
+            task.blame(worker.page.beacon, cause)
+        for task in worker.tasks.values():
             self._enqueue(task)
-        self._vacate(seat)
+        self._remove(worker)
 
     def _shut_down(self) -> None:
-        for seat in list(self._seats.values()):
-            for task in seat.tasks.values():
+        for worker in list(self._workers.values()):
+            for task in worker.tasks.values():
                 self._refuse(task)
-            seat.hang_up()
-            self._vacate(seat)
+            worker.hang_up()
+            self._remove(worker)
         processes = [process for process, _ in self._ending]
         wait_for(processes, _GRACE)
         for process in processes:
             process.kill()
         wait_for(processes, _GRACE)
-        self._bell.close()
-        self._ear.close()
+        self._wake_sender.close()
+        self._wake_receiver.close()

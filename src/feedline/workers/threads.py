@@ -38,40 +38,40 @@ class ThreadPool:
         self._open()
 
     def _open(self) -> None:
-        # The threads refer to the crew alone, so that a pool that was dropped is collected, and ends them.
-        self._crew = _Crew(self, self._timeout)
-        weakref.finalize(self, self._crew.dismiss)
+        # The threads refer to this state alone, so that a pool that was dropped is collected, and ends them.
+        self._state = _PoolState(self, self._timeout)
+        weakref.finalize(self, self._state.dismiss)
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Threads share the jobs, so there is nothing to send."""
 
     def submit(self, job: Job, payload: Any) -> Ticket:
-        if self._crew.pid != os.getpid() and not self._closed:
+        if self._state.pid != os.getpid() and not self._closed:
             self._open()
-        ticket = Promise(job, payload, self._crew.pid)
-        self._crew.put(ticket)
+        ticket = Promise(job, payload, self._state.pid)
+        self._state.put(ticket)
         return ticket
 
     def resize(self, size: int) -> None:
-        self.size = self._crew.size = checks.positive("size", size)
-        if self._crew.pid == os.getpid():
-            self._crew.hire(self._crew.queue.qsize())
+        self.size = self._state.size = checks.positive("size", size)
+        if self._state.pid == os.getpid():
+            self._state.hire(self._state.queue.qsize())
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._crew.dismiss()
-            self._crew.join()
+            self._state.dismiss()
+            self._state.join()
 
 
-class _Hand:
+class _Worker:
     """One thread, and what it is at."""
 
-    def __init__(self, crew: _Crew) -> None:
-        self.thread = threading.Thread(target=crew.work, args=(self,), name="feedline-worker", daemon=True)
+    def __init__(self, state: _PoolState) -> None:
+        self.thread = threading.Thread(target=state.work, args=(self,), name="feedline-worker", daemon=True)
         self.ticket: Promise | None = None
         self.beacon: list[int] | None = None
-        self.clock = None if crew.timeout is None else StallClock(crew.timeout)
+        self.clock = None if state.timeout is None else StallClock(state.timeout)
         self.dismissed = False
 
     def dismiss(self) -> None:
@@ -81,14 +81,14 @@ class _Hand:
             beacon.clear()
 
 
-class _Crew:
+class _PoolState:
     def __init__(self, pool: ThreadPool, timeout: float | None) -> None:
         self.pid = os.getpid()
         self.size = pool.size
         self.timeout = timeout
         self.queue: SimpleQueue[Promise | None] = SimpleQueue()
         self._pool = weakref.ref(pool)
-        self._hands: list[_Hand] = []
+        self._workers: list[_Worker] = []
         self._threads: list[threading.Thread] = []
         self._unfinished: deque[None] = deque()  # a counter that needs no lock
         self._lock = threading.RLock()
@@ -100,17 +100,17 @@ class _Crew:
         self.queue.put(ticket)
         if self._dismissed.is_set():
             ticket.cancel()
-        elif len(self._hands) < self.size:
+        elif len(self._workers) < self.size:
             self.hire(1)
 
     def hire(self, most: int) -> None:
         with self._lock:
             for _ in range(most):
-                if self._dismissed.is_set() or len(self._hands) >= min(self.size, len(self._unfinished)):
+                if self._dismissed.is_set() or len(self._workers) >= min(self.size, len(self._unfinished)):
                     return
-                hand = _Hand(self)
-                self._start(hand.thread)
-                self._hands.append(hand)
+                worker = _Worker(self)
+                self._start(worker.thread)
+                self._workers.append(worker)
                 if not self._watched:
                     self._watched = True
                     self._start(threading.Thread(target=self._watch, name="feedline-timeout", daemon=True))
@@ -119,25 +119,25 @@ class _Crew:
         thread.start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
-    def work(self, hand: _Hand) -> None:
+    def work(self, worker: _Worker) -> None:
         become_pool_thread()
         prepared: weakref.WeakSet[Job] = weakref.WeakSet()
-        while not hand.dismissed:
+        while not worker.dismissed:
             if (ticket := self.queue.get()) is None:
                 self.queue.put(None)  # passed on, so that it also reaches a thread whose start was interrupted
                 return
-            hand.ticket = ticket
+            worker.ticket = ticket
             if self._dismissed.is_set():
                 ticket.cancel()
-            self._run(hand, ticket, prepared)
-            hand.ticket = ticket = None
-            if len(self._hands) > self.size:
+            self._run(worker, ticket, prepared)
+            worker.ticket = ticket = None
+            if len(self._workers) > self.size:
                 with self._lock:
-                    if len(self._hands) > self.size and hand in self._hands:
-                        self._hands.remove(hand)
+                    if len(self._workers) > self.size and worker in self._workers:
+                        self._workers.remove(worker)
                         return
 
-    def _run(self, hand: _Hand, ticket: Promise, prepared: weakref.WeakSet[Job]) -> None:
+    def _run(self, worker: _Worker, ticket: Promise, prepared: weakref.WeakSet[Job]) -> None:
         job, payload = ticket.job, ticket.payload
         outcome = None
         try:
@@ -145,37 +145,37 @@ class _Crew:
                 if job not in prepared:
                     prepare(job.fn)
                     prepared.add(job)
-                hand.beacon = beacon = [] if hand.dismissed else list(UNSET)
+                worker.beacon = beacon = [] if worker.dismissed else list(UNSET)
                 began = time.perf_counter()
                 outcome = job.fn(payload, beacon)
                 ticket.seconds = time.perf_counter() - began
         except BaseException as error:
-            if not hand.dismissed:
+            if not worker.dismissed:
                 ticket.fail(error)
         else:
             ticket.succeed(outcome)
         finally:
-            hand.beacon = None
+            worker.beacon = None
             self._unfinished.pop()
 
     def _watch(self) -> None:
         while not self._dismissed.wait(look_interval(self.timeout)):
-            for hand in list(self._hands):
-                ticket, beacon = hand.ticket, hand.beacon
-                if ticket is None or beacon is None or hand.clock is None:
+            for worker in list(self._workers):
+                ticket, beacon = worker.ticket, worker.beacon
+                if ticket is None or beacon is None or worker.clock is None:
                     continue
-                if (lost := hand.clock.look(ticket, beacon)) is not None:
-                    self._abandon(hand, ticket, lost)
+                if (lost := worker.clock.look(ticket, beacon)) is not None:
+                    self._abandon(worker, ticket, lost)
 
-    def _abandon(self, hand: _Hand, ticket: Promise, lost: Exception) -> None:
+    def _abandon(self, worker: _Worker, ticket: Promise, lost: Exception) -> None:
         with self._lock:
-            if hand.ticket is not ticket or hand not in self._hands:
+            if worker.ticket is not ticket or worker not in self._workers:
                 return
-            self._hands.remove(hand)
-            self._threads = [thread for thread in self._threads if thread is not hand.thread]
+            self._workers.remove(worker)
+            self._threads = [thread for thread in self._threads if thread is not worker.thread]
         if (pool := self._pool()) is not None:
             pool.restarts += 1
-        hand.dismiss()
+        worker.dismiss()
         ticket.fail(lost)
         self.hire(1)
 
@@ -184,17 +184,17 @@ class _Crew:
             return
         with self._lock:
             self._dismissed.set()
-            hands, self._hands = self._hands, []
+            workers, self._workers = self._workers, []
         try:
             while True:
                 if (ticket := self.queue.get_nowait()) is not None:
                     ticket.cancel()
         except Empty:
             pass
-        for hand in hands:
-            if (ticket := hand.ticket) is not None:
+        for worker in workers:
+            if (ticket := worker.ticket) is not None:
                 ticket.cancel()
-            hand.dismiss()
+            worker.dismiss()
         self.queue.put(None)
 
     def join(self) -> None:

@@ -37,7 +37,7 @@ def check_arity(fn: Callable[..., Any], input_col: Column) -> None:
 
 
 def light(pipe: Pipe[Any], fn: Callable[[Any], Any], title: str, inline: bool) -> Pipe[Any]:
-    """A map that is not worth a trip to a worker of its own."""
+    """A map that is too cheap to be sent to a worker by itself."""
     return Pipe(Map(pipe._stage, fn, title, inline=inline, light=True))
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from feedline.core.context import Resources
 from feedline.insight.measuring.jobs import Timing, timed
-from feedline.stages.parallel.pools import Placement
+from feedline.workers.placement import Placement
 from feedline.workers.pool import Job, Pool, Ticket
 
 T = TypeVar("T")

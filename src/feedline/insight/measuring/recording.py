@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from feedline.core.context import Pass
+from feedline.core.context import RunState
 from feedline.core.stage import walk
 from feedline.insight.measuring.pools import WatchedResources
 from feedline.insight.measuring.sampler import Sampler
@@ -18,7 +18,7 @@ from feedline.insight.plan.outline import Outline, Row
 from feedline.run import state as states
 from feedline.run.compile import Compiled
 from feedline.run.driver import Driver, Run
-from feedline.stages.parallel.trip import Trip
+from feedline.run.parallel.fused_map import FusedMap
 from feedline.workers.pool import Job
 
 _GRACE = 1.0
@@ -36,12 +36,12 @@ class Recording:
         self.watch = Watch(self.outline, self.room)
         self.resources = WatchedResources(self.room)
         self._steps: dict[Hashable, list[Row | None]] = {
-            trip.job: [self.outline.row_of(stage) for stage in trip.calling]
-            for trip in walk(compiled.root)
-            if isinstance(trip, Trip)
+            fused.job: [self.outline.row_of(stage) for stage in fused.calling]
+            for fused in walk(compiled.root)
+            if isinstance(fused, FusedMap)
         }
         start = states.at_start(compiled, states.describe(compiled.named), seed, epoch, 0)
-        self._driver = Driver(compiled, start, Pass(seed, epoch, self.resources, timeout, observer=self.watch))
+        self._driver = Driver(compiled, start, RunState(seed, epoch, self.resources, timeout, observer=self.watch))
         self._sampler = Sampler(self._look)
         self._deadline = math.inf
         self._fill_due = 0.0

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 from feedline.core.indices import Indices
-from feedline.core.stage import Stage
+from feedline.core.stage import Stage, Trait, transparent
 from feedline.core.stream import Stream
 from feedline.insight.measuring.tracks import Track
 from feedline.insight.plan.outline import Outline, Row
 from feedline.stages.branching.branches import Branch
 from feedline.stages.branching.junction import Junction
 
-_WINDOW = ("trip", "window")
+_WINDOW = ("fused map", "window")
 _PLUMBING = (*_WINDOW, "split", "all paths")
 """Stages that the compiler puts in. They stand for a row's time, but their items are not the row's."""
 
@@ -67,7 +67,7 @@ class Watch:
         stream.items, stream.skip = timed, timed.skip  # type: ignore[method-assign]
         if _gives_items(stage) and self._outermost.get(row) is not type(row.last):
             self._outermost[row] = type(stage)
-        if stage.reads_in_background and stage.transparent:
+        if Trait.BACKGROUND in stage.traits and transparent(stage):
             self._feeders[row] = stage.inputs[0]
         if worker.buffer is not None:
             self._holding[row][id(ctx)] = ctx.holding

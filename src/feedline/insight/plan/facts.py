@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from feedline.core.buffers import BufferSpec
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Stage, rewrite, walk
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Stage, rewrite, transparent, walk
 from feedline.insight.plan.outline import Outline, Row
 from feedline.insight.text import counted, size
 from feedline.io.reading.stage import Read
-from feedline.run.lanes.fullsync import FullSync
-from feedline.run.lanes.level import Level
+from feedline.run.lanes.equal_steps import EqualSteps
+from feedline.run.lanes.round_robin import LaneRoundRobin
 from feedline.run.lanes.split import Split
-from feedline.run.lanes.turns import Turns
-from feedline.stages.parallel.pools import Coroutines, Placement, Processes, Threads
+from feedline.run.ranks.fullsync import FullSync
 from feedline.stages.sharding import ShardingFilter
 from feedline.stages.sources import Streamed
+from feedline.workers.placement import Coroutines, Placement, Processes, Threads
 
 REREADS = "RE-READS from the start"
 
@@ -73,7 +73,7 @@ def describe(outline: Outline, *, may_read: bool = True) -> list[Facts]:
         stage = row.last
         if row.added:
             return _length(
-                rewrite(stage, keeping_all).length(WHOLE) if stage.name != Level.name else stage.length(WHOLE)
+                rewrite(stage, keeping_all).length(WHOLE) if stage.name != EqualSteps.name else stage.length(WHOLE)
             )
         if stage not in split.parts:
             return _length(stage.length(WHOLE))
@@ -97,14 +97,14 @@ def describe(outline: Outline, *, may_read: bool = True) -> list[Facts]:
 
 def keeping_all(stage: Stage) -> Stage:
     """For `rewrite`: the plan of a rank that gives all that its lanes hold, and so needs no word with other ranks."""
-    if isinstance(stage, Level | FullSync):
+    if isinstance(stage, EqualSteps | FullSync):
         return stage.source
-    return replace(stage, keep=True) if isinstance(stage, Turns) else stage
+    return replace(stage, keep=True) if isinstance(stage, LaneRoundRobin) else stage
 
 
 def _needs_no_agreement(stage: Stage) -> bool:
     """Whether this ends an epoch without asking other ranks, so that its buffer is not used."""
-    return isinstance(stage, Level) and (stage.turns.world_size == 1 or stage.extremes() is not None)
+    return isinstance(stage, EqualSteps) and (stage.round_robin.world_size == 1 or stage.extremes() is not None)
 
 
 def _length(length: Length) -> str:
@@ -150,7 +150,7 @@ def _resumes(row: Row) -> str:
         return "by its state_dict"
     if isinstance(stage, Read):
         return "by file and offset"
-    if stage.transparent or isinstance(stage, ShardingFilter):
+    if transparent(stage) or isinstance(stage, ShardingFilter):
         return "with its input"
     if row.buffer is not None:
         return "stores its buffer" if getattr(stage, "checkpoint", None) == "items" else "refills its buffer"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 
 from feedline.core.buffers import BufferSpec
-from feedline.core.stage import Stage, function_name, walk
+from feedline.core.stage import Stage, Trait, function_name, walk
 from feedline.run.compile import Compiled
+from feedline.run.parallel.fused_map import FusedMap
 from feedline.stages.branching.junction import Junction
 from feedline.stages.flatten import Flatten
-from feedline.stages.parallel.pools import Placement
-from feedline.stages.parallel.trip import Trip
 from feedline.stages.skipping import SkipErrors
+from feedline.workers.placement import Placement
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Row:
     def label(self) -> str:
         """The stage's label, with the names of the user's functions where it leaves them out."""
         stage = self.stages[0]
-        if self.added and stage.reads_in_background:
+        if self.added and Trait.BACKGROUND in stage.traits:
             return "prefetch()"
         given = (getattr(stage, each.name) for each in fields(stage) if each.name.endswith(("_fn", "_key")))
         names = [function_name(fn) for fn in given if callable(fn) and not _is_default(fn)]
@@ -56,11 +56,11 @@ class Row:
         """Whether the row's time may be spent waiting for another thread, so that only its CPU time counts."""
         if isinstance(self.last, Junction):
             return len({branch.thread for branch in self.takers}) > 1
-        return self.last.reads_in_background
+        return Trait.BACKGROUND in self.last.traits
 
     @property
     def rereads(self) -> bool:
-        return any(stage.rereads for stage in self.stages)
+        return any(Trait.REREADS in stage.traits for stage in self.stages)
 
 
 class Outline:
@@ -105,13 +105,13 @@ class Outline:
 
     def _locate(self, root: Stage) -> None:
         for stage in walk(root):
-            for member in stage.stages if isinstance(stage, Trip) else ():
+            for member in stage.stages if isinstance(stage, FusedMap) else ():
                 if (row := self.row_of(member)) is not None:
                     row.pool = stage.placement  # type: ignore[attr-defined]
         for row in reversed(self.rows):
             if row.takers:
                 taker = row.takers[0]
-                row.thread = taker if taker.last.reads_in_background else taker.thread
+                row.thread = taker if Trait.BACKGROUND in taker.last.traits else taker.thread
 
 
 def _is_default(fn: object) -> bool:

@@ -10,8 +10,8 @@ from feedline.insight.reporting.loads import Cost, Loads, Station
 from feedline.insight.text import counted, duration, size
 from feedline.io.reading.stage import Read
 from feedline.stages.maps import Filter, Map
-from feedline.stages.parallel.pools import Coroutines
 from feedline.workers.cpus import usable_cpus
+from feedline.workers.placement import Coroutines
 
 Cause: TypeAlias = Literal["gil", "cpu", "waiting", "hand-over", "unknown"]
 

@@ -41,7 +41,7 @@ class StageReport:
     """Its own time: without its inputs, and without waiting for other threads."""
     cpu_seconds: float
     hand_over_seconds: float
-    """For the first stage of a trip to a pool, the time that sending and receiving took."""
+    """For the first stage of those that go to a pool together, the time that sending and receiving took."""
     busy: float
     """The share of the run for which its thread or pool was busy with it."""
     items_in: int | None

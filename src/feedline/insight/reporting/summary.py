@@ -42,7 +42,7 @@ def _stage(recording: Recording, loads: Loads, row: Row, fed: int, worst: Cost) 
     costs = [(station, cost) for station in loads.stations for cost in station.costs if cost.row is row]
     own = [(station, cost) for station, cost in costs if not cost.hand_over]
     taken = loads.calls.get(row, fed)
-    # A row without a stream of its own was fused into a trip, or only moves indices. It gives what it takes.
+    # A row without a stream of its own is part of a fused map, or only moves indices. It gives what it takes.
     given = taken if (counted := recording.watch.given(row)) is None else counted
     if isinstance(row.last, Batch) and row.pool and given >= taken / row.last.n + len(recording.watch.lanes[row]):
         # Batches are made up before they leave for a worker, so some are still on their way.

@@ -10,7 +10,7 @@ from feedline.insight.measuring.recording import Recording
 from feedline.insight.measuring.streams import AtPool
 from feedline.insight.plan.facts import pool_name
 from feedline.insight.plan.outline import Row
-from feedline.stages.parallel.pools import Coroutines
+from feedline.workers.placement import Coroutines
 
 
 class Span(NamedTuple):

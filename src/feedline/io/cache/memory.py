@@ -11,13 +11,13 @@ from operator import length_hint
 from typing import Any
 
 from feedline.core.buffers import BufferSpec, limits, size_of
-from feedline.core.context import Context, Pass
+from feedline.core.context import Context, RunState
 from feedline.core.errors import StateError
 from feedline.core.events import report
 from feedline.core.marks import Deferred
-from feedline.core.stage import Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import Length, Share, Trait, Unary
 from feedline.core.stream import Cursor, Stream, drain
-from feedline.core.traces import witness
+from feedline.core.traces import replay_check
 
 Journals = dict[int, dict[str, list[list[Any]]]]
 
@@ -46,13 +46,13 @@ class _Memory:
     whole: _Whole | None = None
 
 
-class _InputPass(Pass):
+class _InputPass(RunState):
     """The pass of a cache's input. It is apart from the run's, since a warm run has no such pass at all.
 
     So a mark carries all its skips, where the run would keep only the recent ones, and none from an earlier epoch.
     """
 
-    def __init__(self, outer: Pass, journals: Journals) -> None:
+    def __init__(self, outer: RunState, journals: Journals) -> None:
         own = {"epoch": 0, "journals": journals, "replaying": False, "replay_on_demand": False, "exact": False}
         vars(self).update(
             {each.name: getattr(outer, each.name) for each in fields(outer)}, after_replay=[], shared={}, **own
@@ -76,21 +76,18 @@ class InMemoryCache(Unary):
     identity: object = field(default_factory=object)
 
     name = "in_memory_cache"
-    fixes_input = True
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.FIXED_INPUT | Trait.REREADS
 
     @property
     def label(self) -> str:
         return f"{self.name}({', '.join(f'{name}={value}' for name, value in limits(self.spec).items())})"
 
-    @property
-    def rereads(self) -> bool:
-        return True
-
     def length(self, share: Share) -> Length:
         return self.source.length(share)
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         memory = ctx.run.resources.get((self.identity, self.node, ctx.run.seed, ctx.lane, ctx.share), _Memory)
@@ -122,7 +119,7 @@ class _Cold:
         return _mark(self._given, self._last, self._run.journals)
 
     def _stamp(self) -> int:
-        return zlib.crc32(str(witness(self._source.trace())).encode())
+        return zlib.crc32(str(replay_check(self._source.trace())).encode())
 
     def restore(self) -> None:
         source, run = self._source, self._run

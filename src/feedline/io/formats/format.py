@@ -13,10 +13,10 @@ MAX_MEMBER_BYTES = 1 << 30
 # A block's records should still be in the processor's cache when the consumer gets to them.
 BLOCK_BYTES = 1 << 16
 
-Position = tuple[int, int]
+FilePosition = tuple[int, int]
 """An offset (in bytes, or in rows or members where the format has a table of them), and the line there (0: unknown)."""
 
-BEGINNING: Position = (0, 1)
+BEGINNING: FilePosition = (0, 1)
 
 
 class Block(NamedTuple):
@@ -27,7 +27,7 @@ class Block(NamedTuple):
     The consumer may empty `items` before it asks for the next block.
     """
 
-    start: Position
+    start: FilePosition
     items: list[Any]
     unit: str
     locate: Callable[[int], int]
@@ -57,7 +57,7 @@ class Format:
     def compression(self, head: bytes) -> str | None:
         return compression_of(head)
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         """Parse from `start` up to the offset `stop`. Raise `DataError` where the rest of the file is lost."""
         raise NotImplementedError
 

@@ -9,7 +9,7 @@ from itertools import accumulate, repeat
 from typing import Any
 
 from feedline.core.errors import DataError
-from feedline.io.formats.format import BLOCK_BYTES, Block, Position
+from feedline.io.formats.format import BLOCK_BYTES, Block, FilePosition
 from feedline.io.formats.json_values import MAX_DEPTH, TooDeep, describe_invalid, excerpt, too_deep
 from feedline.io.formats.jsonl import PADDING
 from feedline.io.formats.text import UNDECODED, Text, TextFormat
@@ -28,7 +28,7 @@ class JsonDocument(TextFormat):
     def can_divide(self, source: Source) -> bool:
         return False
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         window = _Window(Text(source, self.max_record_bytes), start)
         if start[0] == 0:
             if window.next_character() != "[":
@@ -63,7 +63,7 @@ class JsonDocument(TextFormat):
 class _Window:
     """The decoded text around the place that parsing has reached."""
 
-    def __init__(self, text: Text, start: Position) -> None:
+    def __init__(self, text: Text, start: FilePosition) -> None:
         self._file = text
         self._source = text.source
         # Bytes that are not valid survive decoding, so that offsets stay exact and the error comes in its turn.
@@ -74,13 +74,13 @@ class _Window:
         self.text = ""
         self.at = 0
 
-    def drop_read(self) -> Position:
+    def drop_read(self) -> FilePosition:
         done, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
         self._offset += self._bytes_in(done)
         self._line += done.count("\n")
         return self._offset, self._line
 
-    def block(self, start: Position, items: list[Any], starts: list[int]) -> Block:
+    def block(self, start: FilePosition, items: list[Any], starts: list[int]) -> Block:
         gaps = map(self.text.count, repeat("\n"), [0, *starts], starts)
         return Block(start, items, "line", list(accumulate(gaps, initial=start[1]))[1:].__getitem__)
 

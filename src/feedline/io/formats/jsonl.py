@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
-from feedline.io.formats.format import Block, Position
+from feedline.io.formats.format import Block, FilePosition
 from feedline.io.formats.json_values import describe_invalid, parse, parse_lines
 from feedline.io.formats.text import BOM, Text, TextFormat
 from feedline.io.source import NEXT_RECORD, Source
@@ -27,7 +27,7 @@ _MOST_BLOCK_BYTES = 1 << 19
 class JsonLines(TextFormat):
     """The value on each line that is not blank."""
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         text = Text(source, self.max_record_bytes)
         line = start[1]
         for offset, data in text.chunks(start[0], stop):

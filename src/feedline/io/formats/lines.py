@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from feedline.io.formats.format import Block, Position
+from feedline.io.formats.format import Block, FilePosition
 from feedline.io.formats.text import Text, TextFormat
 from feedline.io.source import Source
 
@@ -14,7 +14,7 @@ from feedline.io.source import Source
 class Lines(TextFormat):
     """Each line as a string, without its line end. Blank lines count."""
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         text = Text(source, self.max_record_bytes)
         line = start[1]
         for offset, data in text.chunks(start[0], stop):

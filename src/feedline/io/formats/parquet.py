@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.core.errors import DataError
 from feedline.core.extras import require
-from feedline.io.formats.format import Block, Format, Position
+from feedline.io.formats.format import Block, FilePosition, Format
 from feedline.io.source import Source, raise_unless_damage
 
 _BATCH_ROWS = 1024
@@ -31,7 +31,7 @@ class Parquet(Format):
         with self._opened(source) as file:
             return sum(int(group.num_rows) for _, group in self._groups(source, file)) * part // whole
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         with self._opened(source) as file:
             end = 0
             for number, group in self._groups(source, file):

@@ -8,9 +8,9 @@ from typing import Any
 
 from feedline.core import checks
 from feedline.core.errors import DataError
-from feedline.io.formats.format import Block, Position
+from feedline.io.formats.format import Block, FilePosition
 from feedline.io.formats.table_boundaries import row_start
-from feedline.io.formats.table_layout import QUOTING_ADVICE, Layout, allow_cells_of, find_layout
+from feedline.io.formats.table_layout import QUOTING_ADVICE, TableLayout, allow_cells_of, find_layout
 from feedline.io.formats.text import BOM, UNDECODED, Places, Text, TextFormat
 from feedline.io.source import NEXT_RECORD, Source
 
@@ -40,7 +40,7 @@ class Table(TextFormat):
         layout = self._layout(text)
         return row_start(text, layout, source.size() * part // whole) if layout else source.size()
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         text = Text(source, self.max_record_bytes)
         if (layout := self._layout(text)) is None:
             return
@@ -52,7 +52,7 @@ class Table(TextFormat):
             yield block
             line += lines if line else 0
 
-    def _layout(self, text: Text) -> Layout | None:
+    def _layout(self, text: Text) -> TableLayout | None:
         quoting = csv.QUOTE_NONE if self.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
         return find_layout(text, self.delimiter, quoting, self.header, self.skip_rows)
 
@@ -88,7 +88,7 @@ class _TooLong(Exception):
 
 
 class _Parser:
-    def __init__(self, table: Table, text: Text, layout: Layout) -> None:
+    def __init__(self, table: Table, text: Text, layout: TableLayout) -> None:
         self._text = text
         self._source = text.source
         self._layout = layout
@@ -101,7 +101,7 @@ class _Parser:
                     f"Its columns are {', '.join(map(repr, layout.names))}.",
                 )
 
-    def parse(self, start: Position, data: bytes) -> tuple[Block, int]:
+    def parse(self, start: FilePosition, data: bytes) -> tuple[Block, int]:
         """Parse a chunk, and the rest of a row that goes on past its end. Return the number of lines too."""
         raw = data.splitlines(True)
         places = Places(start, lambda: raw)

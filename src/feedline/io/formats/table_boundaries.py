@@ -3,14 +3,14 @@
 import csv
 import re
 
-from feedline.io.formats.table_layout import Layout
+from feedline.io.formats.table_layout import TableLayout
 from feedline.io.formats.text import Text
 
 _FIRST_LOOK_BACK = 1 << 14
 _LAST_LOOK_BACK = 1 << 24
 
 
-def row_start(text: Text, layout: Layout, offset: int) -> int:
+def row_start(text: Text, layout: TableLayout, offset: int) -> int:
     """Return the offset of the first row that starts at or after `offset`."""
     if offset <= layout.start[0]:
         return layout.start[0]
@@ -45,7 +45,7 @@ class _Quotes:
         return any(cell[1] is None for cell in self._cell.finditer(data, outside_at))
 
 
-def _inside_quotes(text: Text, layout: Layout, quotes: _Quotes, offset: int) -> bool:
+def _inside_quotes(text: Text, layout: TableLayout, quotes: _Quotes, offset: int) -> bool:
     """Look back from the start of a line until the quotes settle it, or the lines are plainly rows without any."""
     first, back = layout.start[0], _FIRST_LOOK_BACK
     while True:

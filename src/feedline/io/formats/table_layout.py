@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.io.formats.format import BLOCK_BYTES, Position
+from feedline.io.formats.format import BLOCK_BYTES, FilePosition
 from feedline.io.formats.text import Text
 
 _DELIMITERS = ",\t;|"
@@ -17,7 +17,7 @@ _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;\t]*\r*\n?', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d([eE][-+]?\d+)?%?")
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     delimiter: str
     quoting: int
     spaced: bool
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     names: list[str] | None
     """Shorter than `width` where every row ends in a delimiter."""
     width: int
-    start: Position
+    start: FilePosition
 
     def reader(self, lines: Iterator[str]) -> "csv._reader":  # type: ignore[name-defined]
         return _reader(lines, self.delimiter, self.quoting, self.spaced)
@@ -46,7 +46,7 @@ class _Row(NamedTuple):
 
 def find_layout(
     text: Text, delimiter: str | None, quoting: int, header: bool | tuple[str, ...], skip_rows: int | None
-) -> Layout | None:
+) -> TableLayout | None:
     """Work out the layout from the first lines. A file without a row has none."""
     raw, complete = _first_lines(text, skip_rows or 0)
     lines = [line.decode(text.encoding, "replace") for line in raw]
@@ -70,7 +70,7 @@ def find_layout(
     if header is not True:
         names = list(header) if header else None
         start = text.first + sum(map(len, raw[:top])), top + 1
-        return Layout(delimiter, quoting, False, None, names, len(names or first.cells), start)
+        return TableLayout(delimiter, quoting, False, None, names, len(names or first.cells), start)
 
     place = f"line {first.first + 1:,}"
     try:
@@ -82,7 +82,7 @@ def find_layout(
     cells = next(_reader(iter(lines[first.first : first.end]), delimiter, quoting, spaced))
     names = _names(text, place, cells, rows[1:])
     start = text.first + sum(map(len, raw[: first.end])), first.end + 1
-    return Layout(delimiter, quoting, spaced, cells, names, len(cells), start)
+    return TableLayout(delimiter, quoting, spaced, cells, names, len(cells), start)
 
 
 QUOTING_ADVICE = "If quotes are plain text in this file, pass quoting=csv.QUOTE_NONE."

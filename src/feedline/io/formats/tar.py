@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
 from feedline.core.skips import log
-from feedline.io.formats.format import Block, Format, Position, arrive, false_boundary, in_blocks
+from feedline.io.formats.format import Block, FilePosition, Format, arrive, false_boundary, in_blocks
 from feedline.io.formats.tar_members import HEADER_BYTES, CutMember, Member, members, members_near
 from feedline.io.source import Source
 
@@ -18,7 +18,7 @@ from feedline.io.source import Source
 class Tar(Format):
     """Each regular file as `(path, bytes)`."""
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         if start[0] and source.seekable and start[0] == source.size():
             return iter(())  # No member starts in this lane's part.
         return in_blocks(self.group(source, members(source, start[0], self.max_record_bytes), stop))

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
-from feedline.io.formats.format import BLOCK_BYTES, MAX_TEXT_BYTES, Block, Format, Position, arrive
+from feedline.io.formats.format import BLOCK_BYTES, MAX_TEXT_BYTES, Block, FilePosition, Format, arrive
 from feedline.io.source import Source
 
 BOM = "\ufeff"
@@ -31,7 +31,7 @@ codecs.register_error(_MARK_INVALID, lambda error: ("\udcff", getattr(error, "en
 class Places:
     """Where the lines of a chunk are: by number, or by offset where reading began inside the file."""
 
-    def __init__(self, start: Position, lines: Callable[[], Iterable[bytes]]) -> None:
+    def __init__(self, start: FilePosition, lines: Callable[[], Iterable[bytes]]) -> None:
         self.start = start
         self.unit = "line" if start[1] else "byte"
         self._lines = lines
@@ -139,7 +139,7 @@ class Text:
             'Pass the encoding of the file, such as encoding="cp1252", or on_error="skip" to leave out such lines.',
         )
 
-    def places(self, start: Position, data: bytes) -> Places:
+    def places(self, start: FilePosition, data: bytes) -> Places:
         return Places(start, lambda: data.splitlines(True) if self.cr_ends_lines else io.BytesIO(data))
 
     def _finish_line(self, data: bytes) -> bytes:

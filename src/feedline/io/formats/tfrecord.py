@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.core.extras import require
 from feedline.io.formats.example import example_parser
-from feedline.io.formats.format import Block, Format, Position, arrive, in_blocks
+from feedline.io.formats.format import Block, FilePosition, Format, arrive, in_blocks
 from feedline.io.source import CHUNK_BYTES, Source
 
 _HEADER = struct.Struct("<QI")
@@ -30,7 +30,7 @@ class TFRecord(Format):
         is_zlib = head[:1] == b"\x78" and int.from_bytes(head[:2], "big") % 31 == 0 and any(head[4:8])
         return "zlib" if is_zlib else super().compression(head)
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         return in_blocks(self._records(source, start[0], stop))
 
     def boundary(self, source: Source, part: int, whole: int) -> int:

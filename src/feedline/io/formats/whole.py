@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.io.formats.format import Block, Format, Position
+from feedline.io.formats.format import Block, FilePosition, Format
 from feedline.io.source import Source
 
 _PIECE_BYTES = 1 << 20
@@ -22,7 +22,7 @@ class Whole(Format):
     def can_divide(self, source: Source) -> bool:
         return False
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         pieces: list[Any] = []
         room = self.max_record_bytes
         while room >= 0 and (piece := source.stream.read(min(_PIECE_BYTES, room + 1))):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from feedline.io.formats.format import Block, Format, Position, in_blocks
+from feedline.io.formats.format import Block, FilePosition, Format, in_blocks
 from feedline.io.formats.tar import member_path
 from feedline.io.source import CHUNK_BYTES, Source, raise_unless_damage
 
@@ -23,7 +23,7 @@ class Zip(Format):
 
     offsets_are_bytes = False
 
-    def blocks(self, source: Source, start: Position, stop: int | None) -> Iterator[Block]:
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         with _opened(source) as (archive, entries):
             records = (
                 (number, entries[number].file_size + _ENTRY_BYTES, self._read(source, archive, entries[number]))

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from feedline.core.errors import DataError
 from feedline.core.skips import Skips
 from feedline.core.stage import ENDLESS
-from feedline.core.traces import Origin
+from feedline.core.traces import FilePlace
 from feedline.io.formats.format import Block
-from feedline.io.reading.feed import Feed, Task
+from feedline.io.reading.feed import Feed, FileTask
 from feedline.io.reading.opening import Place, read_part, stamp
 from feedline.io.remote import is_url, redact
 
@@ -25,7 +25,7 @@ _MAX_EMPTY_FILES = 10_000
 class _Slot:
     """One file being read. `run` hands on sound items of `block`, up to the index `end`."""
 
-    def __init__(self, task: Task, stamp: int | None = None, place: Place | None = None, index: int = 0) -> None:
+    def __init__(self, task: FileTask, stamp: int | None = None, place: Place | None = None, index: int = 0) -> None:
         self.task = task
         self.name = redact(task.path)
         self.stamp = stamp
@@ -98,14 +98,14 @@ class Reading:
         files = [(slot.task.deal, slot.task.number, slot.stamp, slot.place, slot.index) for slot in slots]
         return {"feed": self._feed.mark(), "files": files, "skips": self._skips.mark()}
 
-    def origin(self) -> Origin | None:
+    def trace(self) -> FilePlace | None:
         if not self._slots:
             return None
         slot = self._slots[(self._turns_taken() - 1) % len(self._slots) if self._order_length else 0]
         block, index = slot.block, slot.index
         if block is None or not 0 < index <= len(block.items):
             return None
-        return Origin(slot.name, block.unit, block.locate(index - 1))
+        return FilePlace(slot.name, block.unit, block.locate(index - 1))
 
     def _turns_taken(self) -> int:
         return self._order_length - length_hint(self._order)

@@ -33,7 +33,7 @@ _UNKNOWN_WEIGHT = 1 << 30
 
 
 @dataclass(eq=False)
-class Task:
+class FileTask:
     """A part of a file to read."""
 
     deal: int
@@ -68,12 +68,12 @@ class Feed:
         self._stage = stage
         self._lane, self._lanes = ctx.share if stage.dealt else WHOLE
         self._paths = Backlog(ctx, stage.source, BufferSpec(1), None if mark is None else mark["paths"])
-        self._waiting: deque[Task] = deque()
+        self._waiting: deque[FileTask] = deque()
         self._deals: dict[int, _Deal] = {}
         self._undealt = self._turn = 0
         self._error: Exception | None = None
         self._mark = mark
-        self.restored: dict[tuple[int, int], Task] = {}
+        self.restored: dict[tuple[int, int], FileTask] = {}
         """The tasks that were being read at the checkpoint, by deal and number."""
         ctx.on_close(self._close)
 
@@ -93,7 +93,7 @@ class Feed:
                     self._deals[first].unfinished -= 1
         self._mark = None
 
-    def take(self) -> Task | None:
+    def take(self) -> FileTask | None:
         """Return the next task, or None at the end."""
         while not self._waiting:
             if self._error is not None:
@@ -105,7 +105,7 @@ class Feed:
         self._mark = None
         return self._waiting.popleft()
 
-    def finish(self, task: Task) -> None:
+    def finish(self, task: FileTask) -> None:
         self._deals[task.deal].unfinished -= 1
         self._release_if_finished(task.deal)
 
@@ -156,7 +156,7 @@ class Feed:
         is_finite = self._stage.source.length(WHOLE) not in (None, ENDLESS)
         return ENDLESS if is_finite else max(_FILES_IN_A_DEAL, 16 * self._lanes)
 
-    def _deal(self, first: int, end: int, turn: int) -> list[Task]:
+    def _deal(self, first: int, end: int, turn: int) -> list[FileTask]:
         paths = [self._path(index) for index in range(first, end)]
         sizes = [self._stage.sizes.get(path) for path in paths]
         parts, counted, check = [Part(0)], False, 0
@@ -165,7 +165,7 @@ class Feed:
             parts = deal(weights, (self._lane - turn) % self._lanes, self._lanes)
             check = zlib.crc32(json.dumps(weights).encode())
         self._deals[first] = _Deal(end, turn, check, len(parts))
-        return [Task(first, n, paths[part.file], sizes[part.file], part, counted) for n, part in enumerate(parts)]
+        return [FileTask(first, n, paths[part.file], sizes[part.file], part, counted) for n, part in enumerate(parts)]
 
     def _weigh(self, paths: list[str], listed: Mapping[str, int | None]) -> tuple[list[int], bool]:
         """Return what to balance, and whether it is the number of records, and not of bytes."""

@@ -10,8 +10,8 @@ from typing import Any
 from feedline.core.context import Context
 from feedline.core.indices import Indices
 from feedline.core.skips import SkipPolicy
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary
-from feedline.core.stream import Cursor
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, pinned
+from feedline.core.stream import Cursor, Following
 from feedline.io.formats.format import Format
 from feedline.io.formats.whole import Whole
 from feedline.io.listing import Listing
@@ -61,6 +61,12 @@ class Read(Unary):
     name = "read"
 
     @property
+    def traits(self) -> Trait:
+        return Trait.SKIPS_ERRORS.when(self.policy) | Trait.PORTABLE.when(
+            self.policy is None or not callable(self.policy.on_error)
+        )
+
+    @property
     def label(self) -> str:
         return f"{self.title}({f'interleave={self.interleave}' * (self.interleave > 1)})"
 
@@ -83,13 +89,13 @@ class Read(Unary):
         return paths if self._one_for_each or paths == ENDLESS else None
 
     def split(self, part: Splitter) -> Stage:
-        if self.source.pinned or isinstance(self.format, Whole):
+        if pinned(self.source) or isinstance(self.format, Whole):
             return self.over(part(self.source))
         return replace(self, source=AllPaths(self.source, made_at=self.made_at), dealt=True)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         reading = Reading(ctx, self, mark)
-        return Cursor(chain.from_iterable(reading.runs()), reading.mark, origin=reading.origin)
+        return Cursor(chain.from_iterable(reading.runs()), reading.mark, trace=reading.trace)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,11 +103,14 @@ class AllPaths(Unary):
     """Gives every lane the whole of its input, in the same order."""
 
     name = "all paths"
-    transparent = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT | Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
         return self.source.length(WHOLE)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark, share=WHOLE)
-        return Cursor(stream.items, follows=stream)
+        return Following(stream)

@@ -9,12 +9,12 @@ from feedline.core import checks
 from feedline.core.buffers import BufferSpec
 from feedline.core.errors import StateError
 from feedline.core.stage import Stage, rewrite, walk
-from feedline.run.lanes.fullsync import FullSync
-from feedline.run.lanes.level import Level
+from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.merge import part_of, taking_apart
-from feedline.run.lanes.place import default_group, find_place, in_torch_worker
+from feedline.run.lanes.round_robin import LaneRoundRobin
 from feedline.run.lanes.split import Split, refuse_second_split
-from feedline.run.lanes.turns import Turns
+from feedline.run.ranks.fullsync import FullSync
+from feedline.run.ranks.place import default_group, find_place, in_torch_worker
 from feedline.stages.maps import Map
 from feedline.stages.prefetch import Prefetch
 
@@ -62,10 +62,10 @@ class Layout:
         if sync is not None:
             plan = rewrite(plan, lambda stage: stage.source if isinstance(stage, FullSync) else stage)
         keep = self.uneven == "keep" and not (sync is not None and self._connected)
-        turns = Turns(Split(self.lanes)(plan), self.lanes, self.rank, self.world_size, keep)
+        round_robin = LaneRoundRobin(Split(self.lanes)(plan), self.lanes, self.rank, self.world_size, keep)
         if keep:
-            return turns
-        level = Level(turns, self.uneven == "pad", self.group)
+            return round_robin
+        level = EqualSteps(round_robin, self.uneven == "pad", self.group)
         return level if sync is None else replace(level, timeout=sync.timeout, lookahead=sync.lookahead)
 
     @property
@@ -75,7 +75,7 @@ class Layout:
 
     def prefetching(self, root: Stage, spec: BufferSpec) -> Stage:
         """Add the loader's prefetching. Ranks agree above it, so that only a waiting consumer can time out."""
-        return root.over(Prefetch(root.source, spec)) if isinstance(root, Level) else Prefetch(root, spec)
+        return root.over(Prefetch(root.source, spec)) if isinstance(root, EqualSteps) else Prefetch(root, spec)
 
     def saved(self) -> dict[str, Any]:
         """What a state says of the layout."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from feedline.core.errors import StateError
-from feedline.run.lanes.turns import ENDED, own_lanes
+from feedline.run.lanes.round_robin import ENDED, own_lanes
 
 _State = dict[str, Any]
 

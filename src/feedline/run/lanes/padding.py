@@ -8,9 +8,9 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
-from feedline.core.haul import Haul
+from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.stage import Share
-from feedline.run.lanes.turns import Turns
+from feedline.run.lanes.round_robin import LaneRoundRobin
 
 
 class Padding:
@@ -19,8 +19,8 @@ class Padding:
     A repeat thus depends on its slot alone, so it is the same after a resume and on any number of ranks.
     """
 
-    def __init__(self, ctx: Context, turns: Turns) -> None:
-        self._ctx, self._turns = ctx, turns
+    def __init__(self, ctx: Context, round_robin: LaneRoundRobin) -> None:
+        self._ctx, self._round_robin = ctx, round_robin
         self._repeats: dict[int, tuple[Iterator[Any], int]] = {}
 
     def get(self, lane: int, index: int) -> Any:
@@ -30,15 +30,15 @@ class Padding:
         return next(islice(repeats, index - given, None))
 
     def _again(self, lane: int) -> Iterator[Any]:
-        lanes = self._turns.lanes
+        lanes = self._round_robin.lanes
         for donor in chain([lane], range(lanes), range(lanes)):
             # Under a number of its own, the second reading shares no fork and no journal with the first.
-            stream = self._ctx.open(self._turns.source, lane=lanes + lane, share=Share(donor, lanes))
-            # A haul keeps back the skips, which were counted the first time.
-            while (haul := Haul(stream, 1, demanded=True)).items:
-                yield haul.items.pop()
+            stream = self._ctx.open(self._round_robin.source, lane=lanes + lane, share=Share(donor, lanes))
+            # A chunk keeps back the skips, which were counted the first time.
+            while (chunk := ReadAheadChunk(stream, 1, demanded=True)).items:
+                yield chunk.items.pop()
             stream.close()
-            if haul.error is not None:
-                haul.error.add_note(f'While reading lane {donor} again for uneven="pad".')
-                raise haul.error
+            if chunk.error is not None:
+                chunk.error.add_note(f'While reading lane {donor} again for uneven="pad".')
+                raise chunk.error
         raise FeedlineError('uneven="pad" found nothing to repeat: the data is gone on a second reading.')

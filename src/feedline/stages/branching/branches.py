@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from feedline.core.context import Context
-from feedline.core.stage import Length, Share, Splitter, Stage, Unary, function_name, walk
+from feedline.core.stage import Length, Share, Stage, Trait, Unary, function_name, walk
 from feedline.core.stream import Cursor
-from feedline.stages.branching.hub import Hub
+from feedline.stages.branching.fork_buffer import ForkBuffer
 from feedline.stages.branching.junction import Junction
 
 
@@ -77,6 +77,11 @@ class Branch(Unary):
     index: int
 
     name = "branch"
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS
 
     @property
     def label(self) -> str:
@@ -88,24 +93,25 @@ class Branch(Unary):
     def length(self, share: Share) -> Length:
         return self.source.length(share) if self.source.broadcasts else None
 
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
-
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        def make() -> Hub:
-            return Hub(self.source, lambda: Context(ctx.run, self.source, ctx.lane, ctx.share, ctx.passes, ctx.lanes))
+        def make() -> ForkBuffer:
+            return ForkBuffer(
+                self.source, lambda: Context(ctx.run, self.source, ctx.lane, ctx.share, ctx.passes, ctx.lanes)
+            )
 
         # A `cycle` over one branch opens it when its siblings are under way. It then reads the input for itself.
         alone = mark is not None and bool(mark["alone"])
-        hub = make() if alone else ctx.shared(make, self.source)
-        if not hub.joinable:
-            hub, alone = make(), True
-        reader = hub.join(self.index, mark)
+        fork_buffer = make() if alone else ctx.shared(make, self.source)
+        if not fork_buffer.joinable:
+            fork_buffer, alone = make(), True
+        reader = fork_buffer.join(self.index, mark)
         ctx.holding.append(reader.waiting)
-        ctx.on_restore(hub.start)
-        ctx.on_interrupt(lambda: hub.interrupt(reader))
-        ctx.on_close(lambda: hub.leave(reader))
-        return Cursor(hub.items(reader), lambda: hub.mark(reader) | {"alone": alone}, trace=reader.trace)
+        ctx.on_restore(fork_buffer.start)
+        ctx.on_interrupt(lambda: fork_buffer.interrupt(reader))
+        ctx.on_close(lambda: fork_buffer.leave(reader))
+        return Cursor(
+            fork_buffer.items(reader), lambda: fork_buffer.mark(reader) | {"alone": alone}, trace=reader.trace
+        )
 
 
 def junctions(plan: Stage) -> list[Junction]:

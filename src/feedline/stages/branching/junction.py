@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from feedline.core.buffers import BufferSpec, limits
-from feedline.core.stage import Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import Length, Share, Trait, Unary
 
 
 class Outside(dict[str, Any]):
@@ -19,7 +19,7 @@ class Outside(dict[str, Any]):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Junction(Unary):
-    """It is never opened itself: its branches share a `Hub`, which opens its input."""
+    """It is never opened itself: its branches share a `ForkBuffer`, which opens its input."""
 
     branches: tuple[int, ...]
     buffer: BufferSpec
@@ -29,15 +29,18 @@ class Junction(Unary):
     broadcasts: ClassVar[bool] = True
     """Every branch gets every item."""
 
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS
+
     @property
     def label(self) -> str:
         return f"{self.name}({', '.join(f'{name}={value}' for name, value in limits(self.buffer).items())})"
 
     def length(self, share: Share) -> Length:
         return self.source.length(share)
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def classifier(self) -> Callable[[Any], Any] | None:
         """A function that sees each item once, and gives its branch. Where the junction broadcasts it gives `None`."""

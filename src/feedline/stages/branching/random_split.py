@@ -13,13 +13,10 @@ from feedline.core import seeds
 from feedline.core.context import Context
 from feedline.core.errors import DataError
 from feedline.core.indices import Indices, Permutation, Shift
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Unary, walk
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, transparent, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
-from feedline.stages.branching.branches import Branch
-from feedline.stages.branching.junction import Junction
 from feedline.stages.cycle import Cycle
-from feedline.stages.maps import Dropping
 from feedline.stages.sharding import ShardingFilter
 from feedline.stages.sources import Streamed
 
@@ -37,7 +34,10 @@ class RandomPart(Unary):
     """How many splits before it hash alike. With their hash, it would find all its records in one stretch."""
 
     name = "random_split"
-    itemwise = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS | Trait.ITEMWISE | Trait.PORTABLE.when(self.key_fn is None)
 
     @property
     def label(self) -> str:
@@ -148,12 +148,12 @@ def depth_in(plan: Stage, seed: int, *, by_key: bool) -> int:
 def unsteady(plan: Stage) -> Stage | None:
     """A stage through which one record could come at different indices: in another epoch, pass or lane."""
     for stage in walk(plan):
-        reorders = stage.draws and not stage.transparent and bool(stage.inputs or not stage.indexed)
+        reorders = stage.draws and not transparent(stage) and bool(stage.inputs or not stage.indexed)
         reshuffles = isinstance(stage, Streamed) and hasattr(stage.data, "set_epoch")
         if reorders or reshuffles or isinstance(stage, Cycle | ShardingFilter):
             return stage
         # After a random map, which items reach a stage that numbers afresh, or how many it makes, may be up to chance.
-        keeps_numbers = stage.transparent or isinstance(stage, Dropping | RandomPart | Junction | Branch)
+        keeps_numbers = Trait.KEEPS_NUMBERS in stage.traits
         if not keeps_numbers and any(earlier.draws for earlier in walk(stage)) and stage.length(WHOLE) is None:
             return stage
     return None

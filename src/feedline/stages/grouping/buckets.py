@@ -16,7 +16,7 @@ from feedline.core.backlog import MAX_AGE, Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
-from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
 from feedline.core.stream import Cursor
 from feedline.core.traces import blame, locate
 
@@ -27,12 +27,11 @@ T = TypeVar("T")
 class _Windowed(Unary):
     buffer: BufferSpec
 
+    per_lane = True
+
     @property
     def draws(self) -> bool:
         return True
-
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
 
     def fill(self, backlog: Backlog) -> Any:
         """Read the next window. What it returns goes to `batches`, which gets `None` for a restored window."""
@@ -62,7 +61,7 @@ class _Windowed(Unary):
                 del batches[:-1]
                 yield from batches
 
-        return Cursor(items(), lambda: {"backlog": backlog.mark(), "given": given}, origin=backlog.origin)
+        return Cursor(items(), lambda: {"backlog": backlog.mark(), "given": given}, trace=backlog.trace)
 
 
 def _shuffled(items: Sequence[T], key: int) -> list[T]:
@@ -83,6 +82,10 @@ class BucketBatch(_Windowed):
     use_in_batch_shuffle: bool = True
 
     name = "bucketbatch"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE.when(self.sort_key is None)
 
     @property
     def label(self) -> str:
@@ -150,12 +153,12 @@ class MaxTokenBucketize(_Windowed):
     name = "max_token_bucketize"
 
     @property
-    def label(self) -> str:
-        return f"max_token_bucketize({self.max_token_count})"
+    def traits(self) -> Trait:
+        return Trait.PORTABLE.when(self.len_fn is len) | Trait.REREADS.when(self.buffer == BufferSpec(None))
 
     @property
-    def rereads(self) -> bool:
-        return self.buffer == BufferSpec(None)
+    def label(self) -> str:
+        return f"max_token_bucketize({self.max_token_count})"
 
     def shape(self) -> dict[str, Any]:
         names = ("max_token_count", "min_len", "max_len", "include_padding")

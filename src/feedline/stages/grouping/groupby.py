@@ -10,7 +10,7 @@ from typing import Any
 from feedline.core.backlog import Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
-from feedline.core.stage import Unary, function_name
+from feedline.core.stage import Trait, Unary, function_name
 from feedline.core.stream import Cursor
 from feedline.core.traces import blame, locate
 
@@ -29,13 +29,13 @@ class GroupBy(Unary):
     name = "groupby"
 
     @property
+    def traits(self) -> Trait:
+        return Trait.REREADS
+
+    @property
     def label(self) -> str:
         sizes = ", ".join(f"{name}={value}" for name, value in limits(self.buffer).items())
         return f"groupby({function_name(self.key_fn)}, {sizes})"
-
-    @property
-    def rereads(self) -> bool:
-        return True
 
     def shape(self) -> dict[str, Any]:
         return limits(self.buffer) | {
@@ -46,7 +46,7 @@ class GroupBy(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         groups = _Groups(self, ctx, mark)
-        return Cursor(groups.items(), groups.mark, origin=groups.origin)
+        return Cursor(groups.items(), groups.mark, trace=groups.trace)
 
 
 class _Groups(Backlog):

@@ -13,7 +13,7 @@ from feedline.core.backlog import MAX_AGE, Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
-from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Unary
+from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
 from feedline.core.stream import Cursor
 from feedline.core.traces import blame, locate
 
@@ -28,14 +28,15 @@ class Pack(Unary):
     buffer: BufferSpec
 
     name = "pack"
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE | Trait.REREADS.when(not self.cuts and self.buffer == BufferSpec(None))
 
     @property
     def label(self) -> str:
         return f"pack({self.row_length}{'' if self.cuts else ', split=False'})"
-
-    @property
-    def rereads(self) -> bool:
-        return not self.cuts and self.buffer == BufferSpec(None)
 
     def shape(self) -> dict[str, Any]:
         shape = {"length": self.row_length, "split": self.cuts, "end_token": self.end_token is not None}
@@ -44,14 +45,11 @@ class Pack(Unary):
     def length(self, share: Share) -> Length:
         return ENDLESS if self.source.length(share) == ENDLESS else None
 
-    def split(self, part: Splitter) -> Stage:
-        return self.over(part(self.source))
-
     def open(self, ctx: Context, mark: Any) -> Cursor:
         spec = BufferSpec(1) if self.cuts else self.buffer
         backlog = Backlog(ctx, self.source, spec, None if mark is None else mark["backlog"])
         packer = (_Cutter if self.cuts else _Fitter)(self, backlog, 0 if mark is None else int(mark["used"]))
-        return Cursor(packer.items(), lambda: {"backlog": backlog.mark(), "used": packer.used}, origin=backlog.origin)
+        return Cursor(packer.items(), lambda: {"backlog": backlog.mark(), "used": packer.used}, trace=backlog.trace)
 
 
 class _Packer:

@@ -12,7 +12,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Within
-from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage
+from feedline.core.stage import WHOLE, Length, Share, Stage, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 from feedline.stages.merging.inputs import Inputs, Merge, total_length
@@ -21,6 +21,11 @@ from feedline.stages.merging.inputs import Inputs, Merge, total_length
 @dataclass(frozen=True, eq=False, repr=False)
 class Concat(Merge):
     name = "concat"
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
         return total_length(self.sources, share)
@@ -38,12 +43,9 @@ class Concat(Merge):
         parts = tuple(source.take(indices.then(Within(*span))) for source, span in spans)
         return Gather(parts, indices, tuple(starts[1:]), made_at=self.made_at, node=self.node)
 
-    def split(self, part: Splitter) -> Stage:
-        return self.over(*map(part, self.sources))
-
     def open(self, ctx: Context, mark: Any) -> Cursor:
         queue = _InTurn(Inputs(ctx, self.sources, mark))
-        return Cursor(chain.from_iterable(queue), queue.inputs.mark, queue.skip, origin=queue.origin)
+        return Cursor(chain.from_iterable(queue), queue.inputs.mark, queue.skip, trace=queue.trace)
 
 
 class _InTurn:
@@ -73,7 +75,7 @@ class _InTurn:
                 self.inputs.finish(self._at)
         return done
 
-    def origin(self) -> Trace | None:
+    def trace(self) -> Trace | None:
         stream = self.inputs.streams[self._at]
         return None if stream is None else stream.trace()
 
@@ -86,6 +88,10 @@ class Gather(Merge):
     ends: tuple[int, ...]
 
     name = "concat"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS | Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
         return self.indices.length(share)

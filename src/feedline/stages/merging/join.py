@@ -11,7 +11,7 @@ from feedline.core.backlog import Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
-from feedline.core.stage import Length, Share, function_name
+from feedline.core.stage import Length, Share, Trait, function_name
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
 from feedline.stages.merging.inputs import Merge
@@ -37,12 +37,12 @@ class Join(Merge):
     name = "zip_with_iter"
 
     @property
-    def label(self) -> str:
-        return f"zip_with_iter({', '.join(f'{name}={value}' for name, value in limits(self.buffer).items())})"
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS | Trait.REREADS
 
     @property
-    def rereads(self) -> bool:
-        return True
+    def label(self) -> str:
+        return f"zip_with_iter({', '.join(f'{name}={value}' for name, value in limits(self.buffer).items())})"
 
     def length(self, share: Share) -> Length:
         return self.sources[0].length(share)

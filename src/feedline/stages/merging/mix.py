@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from feedline.core import seeds
 from feedline.core.context import Context
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 from feedline.stages.merging.inputs import Merge, total_length
@@ -34,8 +34,8 @@ class Mix(Merge):
     name = "mix"
 
     @property
-    def input_names(self) -> tuple[str, ...]:
-        return self.names
+    def traits(self) -> Trait:
+        return Trait.PORTABLE | Trait.NAMES_INPUTS | Trait.REOPENS.when(self.reopens)
 
     @property
     def label(self) -> str:
@@ -76,7 +76,7 @@ class Mix(Merge):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         sampler = _Sampler(self, ctx, mark)
-        return Cursor(sampler.items(), sampler.mark, sampler.skip, origin=sampler.origin)
+        return Cursor(sampler.items(), sampler.mark, sampler.skip, trace=sampler.trace)
 
 
 class _Source:
@@ -168,5 +168,5 @@ class _Sampler:
         sources = {source.name: source.mark() for source in self._sources}
         return {"drawn": self._drawn, "ended": self._ended, "sources": sources}
 
-    def origin(self) -> Trace | None:
+    def trace(self) -> Trace | None:
         return None if self._last is None else self._last.trace()

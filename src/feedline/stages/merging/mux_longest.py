@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.stage import Length, Share, Splitter, Stage
+from feedline.core.stage import Length, Share, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 from feedline.stages.merging.inputs import Inputs, Merge, total_length
@@ -18,17 +18,19 @@ _END = object()
 @dataclass(frozen=True, eq=False, repr=False)
 class MuxLongest(Merge):
     name = "mux_longest"
+    per_lane = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
         return total_length(self.sources, share)
 
-    def split(self, part: Splitter) -> Stage:
-        return self.over(*map(part, self.sources))
-
     def open(self, ctx: Context, mark: Any) -> Cursor:
         inputs = Inputs(ctx, self.sources, None if mark is None else mark["inputs"])
         ring = _Ring(inputs, -1 if mark is None else int(mark["last"]))
-        return Cursor(ring.items(), lambda: {"inputs": inputs.mark(), "last": ring.last}, ring.skip, origin=ring.origin)
+        return Cursor(ring.items(), lambda: {"inputs": inputs.mark(), "last": ring.last}, ring.skip, trace=ring.trace)
 
 
 class _Ring:
@@ -61,6 +63,6 @@ class _Ring:
                 self._inputs.finish(self.last)
         return done
 
-    def origin(self) -> Trace | None:
+    def trace(self) -> Trace | None:
         stream = self._inputs.streams[self.last]
         return None if stream is None else stream.trace()

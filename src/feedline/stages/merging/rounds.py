@@ -9,30 +9,31 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices
-from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage
+from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Splitter, Stage, Trait, pinned
 from feedline.core.stream import Cursor, Stream, drain, fused
 from feedline.core.traces import Trace
 from feedline.stages.branching.branches import Branch, junctions
 from feedline.stages.cycle import surely_endless
 from feedline.stages.flatten import BALANCED
-from feedline.stages.maps import Map
 from feedline.stages.merging.inputs import Inputs, Merge
-from feedline.stages.prefetch import Prefetch
-from feedline.stages.slicing import Enumerate
 
 _END = object()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _InRounds(Merge):
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE
+
     def split(self, part: Splitter) -> Stage:
         """Keep the items of a round in one lane, so that the rounds are the same as with one lane."""
-        if len({_one_to_one_from(source) for source in self.sources}) == 1 and not self.pinned:
+        if len({_one_to_one_from(source) for source in self.sources}) == 1 and not pinned(self):
             return self.over(*map(part, self.sources))
         # Dealing each input by itself puts one branch of a fork a round of lanes ahead of the next.
         buffers = [junction.buffer for junction in junctions(self)]
         tight = any(spec.max_bytes or (spec.buffer_size or ENDLESS) < BALANCED * part.lanes for spec in buffers)
-        return super().split(part) if tight or self.pinned else self.over(*map(part.after, self.sources))
+        return super().split(part) if tight or pinned(self) else self.over(*map(part.after, self.sources))
 
     def lengths(self, share: Share) -> list[int | float] | None:
         """The lengths of the inputs, if all are certain."""
@@ -51,7 +52,7 @@ class _InRounds(Merge):
 
 def _one_to_one_from(stage: Stage) -> Stage:
     while True:
-        if isinstance(stage, Map | Prefetch | Enumerate):
+        if isinstance(stage, OneToOne):
             stage = stage.source
         elif isinstance(stage, Branch) and stage.source.broadcasts:
             stage = stage.source.source
@@ -89,6 +90,10 @@ class Zip(_InRounds):
 
     name = "zip"
 
+    @property
+    def traits(self) -> Trait:
+        return Trait.PORTABLE | Trait.KEEPS_NUMBERS.when(self.looked_up)
+
     def length(self, share: Share) -> Length:
         return self.shortest(share)
 
@@ -101,8 +106,7 @@ class Zip(_InRounds):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         rounds = _Rounds(self, ctx, mark)
-        first = rounds.streams[0].trace
-        return Cursor(rounds.items, rounds.positions, rounds.skip, first if self.looked_up else None, first)
+        return Cursor(rounds.items, rounds.positions, rounds.skip, rounds.streams[0].trace)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -138,7 +142,7 @@ class ZipLongest(_InRounds):
                     return done
             return n
 
-        return Cursor(items(), inputs.mark, skip, origin=lambda: _first_trace(streams))
+        return Cursor(items(), inputs.mark, skip, trace=lambda: _first_trace(streams))
 
 
 def _first_trace(streams: Sequence[Stream | None]) -> Trace | None:
@@ -157,7 +161,7 @@ class Mux(_InRounds):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         turns = _Turns(ctx, _Rounds(self, ctx, None if mark is None else mark["inputs"]), mark)
-        return Cursor(chain.from_iterable(turns), turns.mark, turns.skip, origin=turns.origin)
+        return Cursor(chain.from_iterable(turns), turns.mark, turns.skip, trace=turns.trace)
 
 
 class _Turns:
@@ -215,5 +219,5 @@ class _Turns:
         pairs = zip(self._anchors, self._rounds.streams, strict=True)
         return {"inputs": [anchor.at(stream.count() - 1) for anchor, stream in pairs], "given": self._width - left}
 
-    def origin(self) -> Trace | None:
+    def trace(self) -> Trace | None:
         return None if self._ended else self._rounds.streams[-1 - self._left.__length_hint__()].trace()

@@ -24,7 +24,7 @@ class Schedule:
         if not self._journal:
             if resumed:
                 raise KeyError(f"journals: {ctx.stage.node}")
-            self._journal.append([*ctx.passes, 0, self._weights])
+            ctx.record([*ctx.passes, 0, self._weights])
         if self.changing:
             if ctx.share == WHOLE and ctx.lanes > 1:
                 raise StateError(
@@ -48,7 +48,7 @@ class Schedule:
 
         def change() -> None:
             if self.changing:
-                self._journal.append([*max(moment() for moment, _ in openings), self._weights])
+                ctx.record([*max(moment() for moment, _ in openings), self._weights])
                 for _, tell in openings:
                     tell()
 

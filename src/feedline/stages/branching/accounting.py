@@ -1,8 +1,7 @@
-"""A junction as its consumer has met it, when its branches are read ahead.
+"""Counts a fork's buffer as if nothing read ahead, so that `BufferError` comes at the same item with any workers.
 
-Workers and prefetching read each branch early, and by amounts that depend on timing. The ledger goes through the same
-reads later, in the order of a run that reads nothing ahead. So the limit is passed, and a skipped error is reported, at
-the same item in both.
+Workers and prefetching read each branch early, and by amounts that depend on timing. This goes through the same reads
+later, in the order of a run that reads nothing ahead. A skipped error is reported at the same item in both, too.
 """
 
 from __future__ import annotations
@@ -12,7 +11,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from feedline.core.context import Pass
+from feedline.core.context import RunState
 from feedline.core.events import Effect
 from feedline.core.marks import Position
 from feedline.core.traces import Trace
@@ -23,8 +22,8 @@ Entry: TypeAlias = tuple[int, Trace, Position, int, Any]
 """An item's index in the input, its trace, a position at or before it, its size if that counts, and the item."""
 
 
-class Ledger:
-    def __init__(self, junction: Junction, run: Pass, readers: Iterable[Queue], reached: Entry | None) -> None:
+class ForkAccounting:
+    def __init__(self, junction: Junction, run: RunState, readers: Iterable[Queue], reached: Entry | None) -> None:
         self._run, self._limit = run, Limit(junction)
         self._lock = threading.RLock()
         self._coming: deque[tuple[int, Entry | None, Sequence[Queue], list[Effect]]] = deque()

@@ -10,20 +10,20 @@ from typing import Any, Protocol
 
 from feedline.core.errors import FeedlineError
 from feedline.core.events import reading
-from feedline.core.haul import Haul, may_read_ahead
 from feedline.core.marks import Position
+from feedline.core.read_ahead import ReadAheadChunk, may_read_ahead
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
-from feedline.stages.parallel.chunks import ChunkSizer
-from feedline.stages.parallel.tuning import Tuner
+from feedline.run.parallel.chunk_size import ChunkSizer
 from feedline.workers.pool import Cancelled, Lost, Pool, Ticket
+from feedline.workers.tuning import Tuner
 
 CHUNKS_PER_WORKER = 3
 
 _CLOSED = "The run was closed while it was being read."
 
 
-class Errand(Protocol):
+class ChunkRunner(Protocol):
     """The work that a window has done, which it knows nothing about."""
 
     most_per_chunk: int
@@ -43,10 +43,10 @@ class Errand(Protocol):
 
 
 class _Chunk:
-    __slots__ = ("before", "given", "haul", "made", "results", "sent_from", "singly", "ticket")
+    __slots__ = ("ahead", "before", "given", "made", "results", "sent_from", "singly", "ticket")
 
-    def __init__(self, haul: Haul, before: Position) -> None:
-        self.haul, self.before = haul, before
+    def __init__(self, ahead: ReadAheadChunk, before: Position) -> None:
+        self.ahead, self.before = ahead, before
         self.given = self.sent_from = 0
         self.made: list[Any] = []
         """The results so far, on a pool in this process. There an item is never sent twice: the function may have
@@ -58,14 +58,14 @@ class _Chunk:
 
 
 class Window:
-    def __init__(self, stream: Stream, errand: Errand, scheduled_tasks: int | None) -> None:
-        self._input, self._errand = stream, errand
+    def __init__(self, stream: Stream, runner: ChunkRunner, scheduled_tasks: int | None) -> None:
+        self._input, self._errand = stream, runner
         self._limit = scheduled_tasks or sys.maxsize
         self._chunks: deque[_Chunk] = deque()
         self._current: _Chunk | None = None
         """The chunk that the last output came from, unless the input stands where the consumer does."""
         self._next_start: Position | None = None
-        self._sizer = ChunkSizer(errand.most_per_chunk, self._limit)
+        self._sizer = ChunkSizer(runner.most_per_chunk, self._limit)
         self._in_flight = 0
         self._exhausted = self._congested = self._stopped = False
 
@@ -79,13 +79,13 @@ class Window:
     def position(self) -> Position:
         if (chunk := self._current) is None:
             return self._chunks[0].before if self._chunks else self._input.position()
-        at_end = None if self._chunks else chunk.haul.at_end
-        return at_end or chunk.haul.position(chunk.given) or chunk.before
+        at_end = None if self._chunks else chunk.ahead.at_end
+        return at_end or chunk.ahead.position(chunk.given) or chunk.before
 
     def trace(self) -> Trace:
         if (chunk := self._current) is None:
             return self._input.trace()
-        return chunk.haul.traces[chunk.given - 1 if self._chunks or not self._exhausted else -1]
+        return chunk.ahead.traces[chunk.given - 1 if self._chunks or not self._exhausted else -1]
 
     def _fill(self) -> None:
         chunks, pool = self._chunks, self._errand.pool
@@ -103,20 +103,20 @@ class Window:
             elif self._congested or not may_read_ahead(self._input):
                 size = 1
             before = self._next_start or self._input.position()
-            haul = Haul(self._input, size, demanded=not chunks and not reading.ahead)
-            self._next_start, self._exhausted, self._congested = haul.after, haul.after is None, haul.congested
-            chunk = _Chunk(haul, before)
+            ahead = ReadAheadChunk(self._input, size, demanded=not chunks and not reading.ahead)
+            self._next_start, self._exhausted, self._congested = ahead.after, ahead.after is None, ahead.congested
+            chunk = _Chunk(ahead, before)
             chunks.append(chunk)
-            self._in_flight += len(haul.items)
+            self._in_flight += len(ahead.items)
             self._send(chunk)
             added += 1
 
     def _send(self, chunk: _Chunk) -> None:
-        haul, start = chunk.haul, chunk.given
+        ahead, start = chunk.ahead, chunk.given
         chunk.ticket, chunk.sent_from, chunk.made = None, start, []
-        if start < len(haul.items):
-            end = start + 1 if chunk.singly else len(haul.items)
-            items, traces = haul.items[start:end], haul.traces[start:end]
+        if start < len(ahead.items):
+            end = start + 1 if chunk.singly else len(ahead.items)
+            items, traces = ahead.items[start:end], ahead.traces[start:end]
             chunk.ticket = self._errand.send(items, traces, chunk.before.count + end, chunk.made)
         if self._stopped:
             raise FeedlineError(_CLOSED)
@@ -139,23 +139,23 @@ class Window:
                 self._accept(chunk, results)
 
     def _accept(self, chunk: _Chunk, results: list[Any]) -> None:
-        haul, start = chunk.haul, chunk.given
+        ahead, start = chunk.ahead, chunk.given
         chunk.ticket, chunk.made = None, []
         wanted = results[start - chunk.sent_from :]
-        chunk.results.extend(self._errand.receive(wanted, haul.items[start:], haul.traces[start:]))
+        chunk.results.extend(self._errand.receive(wanted, ahead.items[start:], ahead.traces[start:]))
 
     def _salvage(self, chunk: _Chunk, lost: Lost) -> None:
         """Cut a chunk off at the item to blame. Those before it are as good as they would be with no workers."""
-        haul, remote = chunk.haul, self._errand.pool.remote
+        ahead, remote = chunk.ahead, self._errand.pool.remote
         at = chunk.sent_from + (lost.element or 0)
-        if lost.element is None and not (lost.timed_out or chunk.singly) and len(haul.items) - at > 1:
+        if lost.element is None and not (lost.timed_out or chunk.singly) and len(ahead.items) - at > 1:
             chunk.singly = True
         elif chunk.sent_from + len(chunk.made) >= chunk.given:  # otherwise a skipped item is to blame
             at = max(at, chunk.given)
-            haul.error = self._errand.explain(lost, haul.items[at], haul.traces[at])
-            haul.after = None
-            self._in_flight -= len(haul.items) - at
-            del haul.items[at:]
+            ahead.error = self._errand.explain(lost, ahead.items[at], ahead.traces[at])
+            ahead.after = None
+            self._in_flight -= len(ahead.items) - at
+            del ahead.items[at:]
             if not remote:
                 self._accept(chunk, chunk.made[: at - chunk.sent_from])
                 return
@@ -164,17 +164,17 @@ class Window:
     def _finish(self, chunk: _Chunk) -> None:
         """Take a chunk whose items have all been given out of the window, and meet what came after them."""
         self._chunks.popleft()
-        self._in_flight -= len(chunk.haul.items)
-        if chunk.haul.after is None:
-            chunk.haul.reach(chunk.given)
-            if chunk.haul.error is not None:
-                raise chunk.haul.error
+        self._in_flight -= len(chunk.ahead.items)
+        if chunk.ahead.after is None:
+            chunk.ahead.reach(chunk.given)
+            if chunk.ahead.error is not None:
+                raise chunk.ahead.error
             self._current = chunk
 
     def items(self) -> Iterator[Any]:
         chunks = self._chunks
         while True:
-            if chunks and chunks[0].given == len(chunks[0].haul.items):
+            if chunks and chunks[0].given == len(chunks[0].ahead.items):
                 self._finish(chunks[0])
                 continue
             self._fill()
@@ -182,10 +182,10 @@ class Window:
                 return
             chunk = chunks[0]
             self._receive(chunk)
-            results, effects = chunk.results, chunk.haul.effects
+            results, effects = chunk.results, chunk.ahead.effects
             while results:
                 if effects:
-                    chunk.haul.reach(chunk.given)
+                    chunk.ahead.reach(chunk.given)
                 chunk.given += 1
                 self._current = chunk
                 yield results.popleft()
@@ -194,17 +194,17 @@ class Window:
         done = 0
         while done < n and self._chunks:
             chunk = self._chunks[0]
-            if chunk.given == len(chunk.haul.items):
+            if chunk.given == len(chunk.ahead.items):
                 self._finish(chunk)
                 continue
-            for _ in range(min(n - done, len(chunk.haul.items) - chunk.given)):
-                chunk.haul.reach(chunk.given)
+            for _ in range(min(n - done, len(chunk.ahead.items) - chunk.given)):
+                chunk.ahead.reach(chunk.given)
                 chunk.given += 1
                 done += 1
                 if chunk.results:
                     chunk.results.popleft()
             self._current = chunk
-            if chunk.ticket is not None and (self._errand.pool.remote or chunk.given == len(chunk.haul.items)):
+            if chunk.ticket is not None and (self._errand.pool.remote or chunk.given == len(chunk.ahead.items)):
                 # Sent again without the skipped items, any of which might be one that hangs or kills its worker.
                 chunk.ticket.cancel()
                 self._send(chunk)

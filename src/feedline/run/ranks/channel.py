@@ -38,7 +38,7 @@ class Answer(NamedTuple):
 
 
 class Call:
-    """One pass's use of a line. Each `ask`, and then `leave`, puts one `Answer` into `answers`."""
+    """One pass's use of a channel. Each `ask`, and then `leave`, puts one `Answer` into `answers`."""
 
     def __init__(self, width: int) -> None:
         self.width = width
@@ -56,7 +56,7 @@ class Call:
             self.requests.put(tally)
 
 
-class Line:
+class RankChannel:
     """Serves one call after another on a thread, which alone touches gloo.
 
     The thread polls. One that waited inside gloo would abort the process if it woke while Python was exiting, and
@@ -113,7 +113,7 @@ class Line:
             try:
                 return self._reduce(values)
             except RuntimeError:
-                # Another rank has closed its loader since the last pass, and now waits on a new line.
+                # Another rank has closed its loader since the last pass, and now waits on a new channel.
                 self._gloo = None
         with _connecting:
             self._connect(call)

@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.context import Context, Pass, Resources
+from feedline.core.context import Context, Resources, RunState
 from feedline.core.events import reading
-from feedline.core.stage import Stage, Unary, rewrite
-from feedline.core.stream import Cursor, Stream
+from feedline.core.stage import Stage, Trait, Unary, rewrite
+from feedline.core.stream import Cursor, Following, Stream
+from feedline.run.parallel.fused_map import FusedMap
+from feedline.run.parallel.fusing import place, start_pools
 from feedline.stages.maps import Map
-from feedline.stages.parallel.placement import place, start_pools
-from feedline.stages.parallel.pools import Placement
-from feedline.stages.parallel.trip import Trip
 from feedline.workers.cpus import usable_cpus
+from feedline.workers.placement import Placement
 from feedline.workers.pool import Job, Ticket
 from feedline.workers.threads import ThreadPool
 
@@ -51,7 +51,7 @@ class Interior:
     def run(self, item: Any, consume: Callable[[Any], object]) -> bool:
         """Pass each output for `item` to `consume`. Return false if an error was skipped on the way."""
         shared = _thread.resources if self.placement is not None else None
-        run = Pass(resources=shared or Resources(), shared={_Item: item})
+        run = RunState(resources=shared or Resources(), shared={_Item: item})
         root = Context(run, self._plan)
         # Skips have to be known when the item is committed, however far ahead of the consumer that is.
         outer, reading.effects = reading.effects, None
@@ -77,7 +77,7 @@ class _Item(Stage):
 
 
 def _outside_turn(stage: Stage) -> Stage:
-    return _Turn(stage.over(_Turn(stage.source, True)), False) if isinstance(stage, Trip) else stage
+    return _Turn(stage.over(_Turn(stage.source, True)), False) if isinstance(stage, FusedMap) else stage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,11 +86,13 @@ class _Turn(Unary):
 
     takes: bool
 
-    transparent = True
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source)
-        return Cursor(self._items(stream, ctx.run.resources.get(_Turn, threading.Lock)), follows=stream)
+        return Following(stream, self._items(stream, ctx.run.resources.get(_Turn, threading.Lock)))
 
     def _items(self, stream: Stream, turn: threading.Lock) -> Iterator[Any]:
         before, after = (turn.acquire, turn.release) if self.takes else (turn.release, turn.acquire)

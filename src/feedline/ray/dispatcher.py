@@ -11,13 +11,13 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from feedline.core.extras import require
-from feedline.ray.actors import Reply, Witness, Worker, as_array
+from feedline.ray.actors import BeaconStore, Reply, Worker, as_array
 from feedline.workers.dispatch import DEPTH, Dispatcher, Shipment, Task
 from feedline.workers.pickling import unpack
 from feedline.workers.pool import UNSET
 from feedline.workers.stalls import StallClock, look_interval
 
-_WITNESS_SECONDS = 10
+_RECALL_SECONDS = 10
 
 
 class _Actor:
@@ -34,8 +34,8 @@ class _Actor:
         self.seen: tuple[int, tuple[int, ...]] | None = None
 
 
-class Director(Dispatcher):
-    """When an actor is lost, its tasks become suspects: each runs again alone, and reports its beacon to a witness."""
+class RayDispatcher(Dispatcher):
+    """When an actor is lost, its tasks become suspects: each runs again alone, and reports its beacon to a store."""
 
     def __init__(
         self,
@@ -56,8 +56,8 @@ class Director(Dispatcher):
         self._actors: dict[int, _Actor] = {}
         self._stored: dict[int, Any] = {}
         self._suspects: set[int] = set()
-        self._witness: Any = None
-        self._staffed = self._looked = time.monotonic()
+        self._beacon_store: Any = None
+        self._last_had_actor = self._looked = time.monotonic()
 
     def wake(self) -> None:
         self._events.put(None)
@@ -67,7 +67,7 @@ class Director(Dispatcher):
             # Any call would otherwise start a new local cluster.
             if not self._ray.is_initialized():
                 raise RuntimeError("Ray was shut down. Close the loader first.")
-            self._staff()
+            self._adjust_actors()
             self._dispatch()
             self._inspect()
             busy = self._queue or any(actor.tasks for actor in self._actors.values())
@@ -90,7 +90,7 @@ class Director(Dispatcher):
 
         reference.future().add_done_callback(lambda future: self._events.put(lambda: arrived(future)))
 
-    def _staff(self) -> None:
+    def _adjust_actors(self) -> None:
         for actor in list(self._actors.values()):
             if actor.worker_id >= self.size and not actor.tasks:
                 self._remove(actor)
@@ -126,8 +126,8 @@ class Director(Dispatcher):
             actor = min(able, key=lambda actor: len(actor.tasks))
             # Ray may reorder calls, so definitions go with each task until one that carried them is answered.
             classes = {token: data for token, data in task.classes.items() if token not in actor.classes}
-            witness = self._call_witness() if task.order in self._suspects else None
-            reply = actor.handle.run.remote(task.order, task.number, as_array(parcel.tobytes()), classes, witness)
+            store = self._get_beacon_store() if task.order in self._suspects else None
+            reply = actor.handle.run.remote(task.order, task.number, as_array(parcel.tobytes()), classes, store)
             actor.tasks[task.order] = task
             self._sent()
             self._expect(actor, reply, functools.partial(self._answer, actor, task.order))
@@ -137,11 +137,13 @@ class Director(Dispatcher):
         ready = actor.worker_id < self.size and actor.loading is None and task.number in actor.jobs
         return ready and len(actor.tasks) < (1 if alone else DEPTH)
 
-    def _call_witness(self) -> Any:
-        if self._witness is None:
+    def _get_beacon_store(self) -> Any:
+        if self._beacon_store is None:
             environment = self._options.get("runtime_env")
-            self._witness = self._ray.remote(num_cpus=0, max_restarts=-1, runtime_env=environment)(Witness).remote()
-        return self._witness
+            self._beacon_store = self._ray.remote(num_cpus=0, max_restarts=-1, runtime_env=environment)(
+                BeaconStore
+            ).remote()
+        return self._beacon_store
 
     def _answer(self, actor: _Actor, order: int, reply: Reply) -> None:
         task = actor.tasks.pop(order)
@@ -163,8 +165,8 @@ class Director(Dispatcher):
     def _inspect(self) -> None:
         now = time.monotonic()
         if not self._queue or any(actor.started for actor in self._actors.values()):
-            self._staffed = now
-        elif now - self._staffed > self._startup_timeout:
+            self._last_had_actor = now
+        elif now - self._last_had_actor > self._startup_timeout:
             raise TimeoutError(
                 f"Ray found no room for an actor with {self._options} in {self._startup_timeout:g} s.\n"
                 "Ask for fewer resources, add nodes, or raise startup_timeout."
@@ -196,13 +198,13 @@ class Director(Dispatcher):
             self._count_false_start(actor.worker_id, actor.loading, str(error).strip().rpartition("\n")[2])
         for order, task in actor.tasks.items():
             if order in self._suspects:
-                task.blame(self._testimony(order), type(error).__name__, unplaced=1)
+                task.blame(self._last_beacon(order), type(error).__name__, unplaced=1)
             self._suspects.add(order)
         self._replace(actor)
 
-    def _testimony(self, order: int) -> tuple[int, ...]:
+    def _last_beacon(self, order: int) -> tuple[int, ...]:
         with contextlib.suppress(self._ray.exceptions.RayError):
-            return tuple(self._ray.get(self._witness.recall.remote(order), timeout=_WITNESS_SECONDS))
+            return tuple(self._ray.get(self._beacon_store.recall.remote(order), timeout=_RECALL_SECONDS))
         return UNSET
 
     def _replace(self, actor: _Actor) -> None:
@@ -226,5 +228,5 @@ class Director(Dispatcher):
             for task in actor.tasks.values():
                 self._refuse(task)
             self._remove(actor)
-        self._kill(self._witness)
+        self._kill(self._beacon_store)
         self._stored.clear()

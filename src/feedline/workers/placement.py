@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from feedline.core import checks
-from feedline.stages.parallel.tuning import ThreadTuner, Tuner
 from feedline.workers.cpus import usable_cpus
+from feedline.workers.tuning import ThreadTuner, Tuner
 
 if TYPE_CHECKING:
     from feedline.workers.pool import Pool, PoolSpec
 
 StartMethod = Literal["spawn", "fork"]
 Size = int | Literal["auto"] | None
+
+DEFAULT_MAX_BYTES = 1 << 30
 
 _FIRST_AUTO_SIZE = 4
 
@@ -60,6 +62,8 @@ class Placement:
     spec: PoolSpec
     scheduled_tasks: int | None = None
     """The most items in flight. With `None`, a few chunks for each worker."""
+    max_bytes: int = DEFAULT_MAX_BYTES
+    """The most bytes in flight."""
 
     def tuner(self, pool: Pool) -> Tuner | None:
         """What adjusts the pool's size, if that is "auto"."""
@@ -89,13 +93,16 @@ def own_pool(
     return Placement(Processes(size, checks.one_of("start_method", start_method, ("spawn", "fork"))), scheduled_tasks)
 
 
-def loader_pool(workers: int | Literal["auto"] | PoolSpec, start_method: StartMethod) -> Placement | None:
+def loader_pool(
+    workers: int | Literal["auto"] | PoolSpec, start_method: StartMethod, max_bytes: int
+) -> Placement | None:
     """Check a loader's `workers`. `None` means that there are none."""
     checks.one_of("start_method", start_method, ("spawn", "fork"))
+    max_bytes = checks.positive("max_bytes", max_bytes)
     if hasattr(workers, "create"):
-        return Placement(workers)  # type: ignore[arg-type]
+        return Placement(workers, max_bytes=max_bytes)  # type: ignore[arg-type]
     size: Size = "auto" if _is_auto("workers", workers) else checks.non_negative("workers", workers)
-    return Placement(Processes(size, start_method)) if size else None
+    return Placement(Processes(size, start_method), max_bytes=max_bytes) if size else None
 
 
 def _is_auto(name: str, value: object) -> bool:

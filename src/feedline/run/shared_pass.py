@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from feedline.core.context import Context, Pass
+from feedline.core.context import Context, RunState
 from feedline.core.errors import StateError
-from feedline.core.stage import WHOLE, Length, Share, Stage, walk
+from feedline.core.stage import WHOLE, Length, Share, Stage, Trait, walk
 from feedline.core.stream import Cursor
 from feedline.core.traces import Trace
 from feedline.run import state as states
@@ -23,10 +23,8 @@ from feedline.run.compile import compile_plan
 from feedline.run.driver import Driver, Run
 from feedline.run.lanes import ALONE
 from feedline.stages.branching.branches import Branch
-from feedline.stages.branching.hub import Hub
+from feedline.stages.branching.fork_buffer import ForkBuffer
 from feedline.stages.branching.junction import Junction
-from feedline.stages.cycle import Cycle
-from feedline.stages.merging.mix import Mix
 
 T = TypeVar("T")
 
@@ -38,7 +36,7 @@ def run_bare(plan: Stage) -> Run[Any]:
         if (tapped := _tap(plan, stack)) is plan:
             return run_alone(plan)
         compiled = compile_plan(tapped, ALONE)
-        driver = Driver(compiled, states.at_start(compiled, "[]", 0, 0, 0), Pass())
+        driver = Driver(compiled, states.at_start(compiled, "[]", 0, 0, 0), RunState())
         taps = stack.pop_all()
     driver.on_end += [lambda ended: ended.run.resources.close(), lambda _: taps.close()]
     return _SharedRun(driver)
@@ -53,7 +51,7 @@ class _SharedRun(Run[T]):
 
 
 def _reopens(stage: Stage) -> bool:
-    return isinstance(stage, Cycle) or (isinstance(stage, Mix) and stage.reopens)
+    return Trait.REOPENS in stage.traits
 
 
 def _tap(plan: Stage, stack: ExitStack) -> Stage:
@@ -92,21 +90,21 @@ class _Attempt:
 
     def __init__(self, junction: Junction) -> None:
         with ExitStack() as stack:
-            source, run = compile_plan(_tap(junction.source, stack), ALONE).root, Pass()
+            source, run = compile_plan(_tap(junction.source, stack), ALONE).root, RunState()
             stack.callback(run.resources.close)
             junction = replace(junction, source=source)
-            self.hub = Hub(junction, partial(Context, run, junction), stack.pop_all().close)
-        # The hub does not refer to the user's plan, so the pass ends when the branches are dropped.
-        weakref.finalize(self, self.hub.close)
-        self.readers = {branch: self.hub.join(branch, None) for branch in junction.branches}
+            self.fork_buffer = ForkBuffer(junction, partial(Context, run, junction), stack.pop_all().close)
+        # The fork buffer does not refer to the user's plan, so the pass ends when the branches are dropped.
+        weakref.finalize(self, self.fork_buffer.close)
+        self.readers = {branch: self.fork_buffer.join(branch, None) for branch in junction.branches}
         self.locks = {branch: threading.Lock() for branch in junction.branches}
         self.read: set[int] = set()
         self.left: dict[int, bool] = {}
         """For the branches that no iterator can go on with, whether they had come to their end."""
-        self.hub.start()
+        self.fork_buffer.start()
 
     def unfinished(self) -> list[int]:
-        return [at for at, reader in self.readers.items() if not self.left.get(at, self.hub.exhausted(reader))]
+        return [at for at, reader in self.readers.items() if not self.left.get(at, self.fork_buffer.exhausted(reader))]
 
 
 class _SharedPass:
@@ -128,7 +126,7 @@ class _SharedPass:
                     )
                 self._attempt = _Attempt(junction)
                 if earlier is not None:
-                    earlier.hub.close()
+                    earlier.fork_buffer.close()
             self._iterators.update(branches)
         return partial(self._give_back, branches)
 
@@ -140,8 +138,8 @@ class _SharedPass:
             for branch in attempt.read.intersection(branches).difference(attempt.left):
                 # The next iterator over this branch will restart the pass, so nothing need be kept for it.
                 if not self._iterators[branch]:
-                    attempt.left[branch] = attempt.hub.exhausted(attempt.readers[branch])
-                    attempt.hub.leave(attempt.readers[branch])
+                    attempt.left[branch] = attempt.fork_buffer.exhausted(attempt.readers[branch])
+                    attempt.fork_buffer.leave(attempt.readers[branch])
 
     def take(self, branch: int) -> tuple[Any, Trace]:
         while True:
@@ -152,7 +150,7 @@ class _SharedPass:
             reader = attempt.readers[branch]
             try:
                 with attempt.locks[branch]:
-                    return next(attempt.hub.items(reader), _END), reader.trace()
+                    return next(attempt.fork_buffer.items(reader), _END), reader.trace()
             except Exception:
                 if attempt is self._attempt:
                     raise
@@ -175,6 +173,10 @@ class _Tap(Stage):
     count: Length
 
     name = "branch"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.KEEPS_NUMBERS
 
     def length(self, share: Share) -> Length:
         return self.count

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from feedline.core.buffers import BufferSpec, size_of
 from feedline.core.errors import FeedlineError
 from feedline.core.events import reading
-from feedline.core.haul import Haul, may_read_ahead
 from feedline.core.marks import Position
+from feedline.core.read_ahead import ReadAheadChunk, may_read_ahead
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
-from feedline.run.lanes.line import NEVER, Answer, Call, Line
+from feedline.run.ranks.channel import NEVER, Answer, Call, RankChannel
 
 DEFAULT_TIMEOUT = 1800.0
 DEFAULT_LOOKAHEAD = BufferSpec(32, max_bytes=64 * 2**20)
@@ -77,11 +77,11 @@ class Agreement:
 
     def __init__(self, stream: Stream, rule: Rule, survey: Callable[[Position], Survey], peers: Peers | None) -> None:
         self._input, self._rule, self._survey, self._peers = stream, rule, survey, peers
-        self._held: deque[tuple[Haul, int]] = deque()
+        self._held: deque[tuple[ReadAheadChunk, int]] = deque()
         self._nbytes = 0
         self._front = stream.position()
         self._reached = self._front, stream.trace()
-        self._last: Haul | None = None
+        self._last: ReadAheadChunk | None = None
         """The input's end or its error, which comes after the held items."""
         self.at = survey(self._front).read
         """The first slot of the next step."""
@@ -94,8 +94,8 @@ class Agreement:
         if peers is not None:
             ctx = stream.ctx
             name = "fullsync" if rule.lanes == 1 else "lanes"
-            line = ctx.run.resources.get((ctx.stage, Line), lambda: Line(peers.group, name))
-            self._call = line.call(len(self._report()))
+            channel = ctx.run.resources.get((ctx.stage, RankChannel), lambda: RankChannel(peers.group, name))
+            self._call = channel.call(len(self._report()))
 
     def position(self) -> Position:
         return self._reached[0]
@@ -144,26 +144,26 @@ class Agreement:
         self.interrupt()
         self._held.clear()
 
-    def _release(self) -> Haul:
-        haul, size = self._held.popleft()
+    def _release(self) -> ReadAheadChunk:
+        chunk, size = self._held.popleft()
         self._nbytes -= size
-        haul.reach(0)
-        assert haul.after is not None
-        self._reached = haul.after, haul.traces[0]
+        chunk.reach(0)
+        assert chunk.after is not None
+        self._reached = chunk.after, chunk.traces[0]
         self.at += self._rule.world_size
-        return haul
+        return chunk
 
     def _read(self, *, demanded: bool) -> bool:
         if self._last is not None:
             return False
-        haul = Haul(self._input, 1, demanded=demanded)
-        if haul.after is None:
-            self._last = haul
+        chunk = ReadAheadChunk(self._input, 1, demanded=demanded)
+        if chunk.after is None:
+            self._last = chunk
             return False
-        size = size_of(haul.items) if self._peers is not None and self._peers.lookahead.max_bytes else 0
-        self._held.append((haul, size))
+        size = size_of(chunk.items) if self._peers is not None and self._peers.lookahead.max_bytes else 0
+        self._held.append((chunk, size))
         self._nbytes += size
-        self._front, self._congested = haul.after, haul.congested
+        self._front, self._congested = chunk.after, chunk.congested
         return True
 
     def _may_step(self) -> bool:
@@ -229,7 +229,7 @@ class Agreement:
         try:
             return call.answers.get(timeout=self._peers.timeout)
         except queue.Empty:
-            # The line answers once it has withdrawn from a rendezvous, where it would catch the others' next pass.
+            # The channel answers once it has withdrawn from a rendezvous, where it would catch the others' next pass.
             call.leave()
             with contextlib.suppress(queue.Empty):
                 call.answers.get(timeout=min(self._peers.timeout + 1, _TALLY_SECONDS))

@@ -11,7 +11,7 @@ from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 
 
-class Haul:
+class ReadAheadChunk:
     """Up to `n` items of a stream, with all that the consumer must meet in its turn: effects, an error, the end.
 
     `demanded` says that the consumer is waiting for the first of them.

@@ -13,14 +13,14 @@ from feedline.core.buffers import BufferSpec
 from feedline.core.context import Context
 from feedline.core.errors import DataError, FeedlineError
 from feedline.core.marks import Position
-from feedline.core.stage import ENDLESS, Length, Share, Stage, Unary, walk
+from feedline.core.stage import ENDLESS, Length, Share, Stage, Trait, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
-from feedline.run.lanes.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT, Agreement, Peers, Rule, Survey
-from feedline.run.lanes.line import NEVER
 from feedline.run.lanes.padding import Padding
-from feedline.run.lanes.place import default_group
-from feedline.run.lanes.turns import ABSENT, Turns, lane_counts
+from feedline.run.lanes.round_robin import ABSENT, LaneRoundRobin, lane_counts
+from feedline.run.ranks.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT, Agreement, Peers, Rule, Survey
+from feedline.run.ranks.channel import NEVER
+from feedline.run.ranks.place import default_group
 from feedline.stages.slicing import Skip
 
 _COUNTED_ROUNDS = 16
@@ -28,8 +28,8 @@ _COUNTED_ROUNDS = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Level(Unary):
-    """Stops `Turns` at the end of the epoch, and with `pad` fills its empty slots."""
+class EqualSteps(Unary):
+    """Stops `LaneRoundRobin` at the end of the epoch, and with `pad` fills its empty slots."""
 
     pad: bool
     group: Any = None
@@ -37,35 +37,43 @@ class Level(Unary):
     lookahead: BufferSpec = DEFAULT_LOOKAHEAD
 
     name = "uneven"
-    transparent = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     @property
     def label(self) -> str:
         return f'uneven="{"pad" if self.pad else "drop"}"'
 
     @property
-    def turns(self) -> Turns:
+    def round_robin(self) -> LaneRoundRobin:
         stage: Stage = self.source
-        while not isinstance(stage, Turns):
+        while not isinstance(stage, LaneRoundRobin):
             (stage,) = stage.inputs
         return stage
 
     @property
     def rule(self) -> Rule:
-        return Rule(self.turns.lanes, self.turns.world_size, self.pad)
+        return Rule(self.round_robin.lanes, self.round_robin.world_size, self.pad)
 
     def extremes(self) -> tuple[float, float] | None:
         """The lengths of the shortest and the longest lane, if they are known."""
-        turns = self.turns
+        round_robin = self.round_robin
         # Dealing in turn never favours a later lane, unless `skip` takes more from the earlier ones.
-        skips = any(isinstance(stage, Skip) for stage in walk(turns.source))
-        lengths = [turns.lane_length(lane) for lane in (range(turns.lanes) if skips else (0, turns.lanes - 1))]
+        skips = any(isinstance(stage, Skip) for stage in walk(round_robin.source))
+        lengths = [
+            round_robin.lane_length(lane)
+            for lane in (range(round_robin.lanes) if skips else (0, round_robin.lanes - 1))
+        ]
         known = [length for length in lengths if length is not None]
         return (min(known), max(known)) if len(known) == len(lengths) else None
 
     def length(self, share: Share) -> Length:
         extremes = self.extremes()
-        return None if extremes is None else extremes[self.pad] * (self.turns.lanes // self.turns.world_size)
+        return (
+            None if extremes is None else extremes[self.pad] * (self.round_robin.lanes // self.round_robin.world_size)
+        )
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         epoch = _Epoch(self, ctx, ctx.open(self.source, mark))
@@ -75,10 +83,10 @@ class Level(Unary):
 class _Counted:
     """The steps of an epoch whose length every rank can work out for itself."""
 
-    def __init__(self, stream: Stream, turns: Turns, rule: Rule, rounds: float) -> None:
-        self._input, self._turns, self._rule = stream, turns, rule
+    def __init__(self, stream: Stream, round_robin: LaneRoundRobin, rule: Rule, rounds: float) -> None:
+        self._input, self._round_robin, self._rule = stream, round_robin, rule
         self.position, self.trace = stream.position, stream.trace
-        self.at: int = stream.position().mark["turn"] - turns.rank
+        self.at: int = stream.position().mark["turn"] - round_robin.rank
         self._stop = NEVER
         if rounds != ENDLESS:
             self._stop = rule.verdict(Survey(NEVER, int(rounds) * rule.lanes, int(rounds)))[0]
@@ -105,26 +113,27 @@ class _Counted:
             self.check_lengths()
 
     def check_lengths(self) -> None:
-        position, turns = self._input.position(), self._turns
+        position, round_robin = self._input.position(), self._round_robin
         for lane, count in lane_counts(position).items():
-            promised = turns.lane_length(lane) or 0
-            if count == min(promised, len(range(lane, position.mark["turn"], turns.lanes))):
+            promised = round_robin.lane_length(lane) or 0
+            if count == min(promised, len(range(lane, position.mark["turn"], round_robin.lanes))):
                 continue
+            name = f"Lane {lane} of {round_robin.lanes}"
             if promised == ENDLESS:
                 raise DataError(
-                    f"Lane {lane} of {turns.lanes} ended after {count:,} items, though the pipe is endless: a pass of "
+                    f"{name} ended after {count:,} items, though the pipe is endless: a pass of "
                     "its cycle() had nothing for this lane.\nUse fewer lanes, or put sharding_filter() after cycle()."
                 )
             raise DataError(
-                f"Lane {lane} of {turns.lanes} gave {'at least ' * (count > promised)}{count:,} items, and its length "
+                f"{name} gave {'at least ' * (count > promised)}{count:,} items, and its length "
                 f"is {promised:,}.\nKeep the data unchanged during an epoch, and make any len_fn exact."
             )
 
 
 class _Epoch:
-    def __init__(self, stage: Level, ctx: Context, stream: Stream) -> None:
+    def __init__(self, stage: EqualSteps, ctx: Context, stream: Stream) -> None:
         self._stage, self._ctx, self._input = stage, ctx, stream
-        self._turns, self._rule = stage.turns, stage.rule
+        self._round_robin, self._rule = stage.round_robin, stage.rule
         self._steps: _Counted | Agreement | None = None
 
     def position(self) -> Position:
@@ -139,7 +148,7 @@ class _Epoch:
     def _begin(self) -> _Counted | Agreement:
         if self._steps is None:
             if (extremes := self._stage.extremes()) is not None:
-                self._steps = _Counted(self._input, self._turns, self._rule, extremes[self._rule.pad])
+                self._steps = _Counted(self._input, self._round_robin, self._rule, extremes[self._rule.pad])
             else:
                 self._steps = Agreement(self._input, self._rule, self._survey, self._peers())
                 self._ctx.on_interrupt(self._steps.interrupt)
@@ -149,7 +158,7 @@ class _Epoch:
     def _survey(self, position: Position) -> Survey:
         turn, counts = position.mark["turn"], lane_counts(position)
         gap = min(count * self._rule.lanes + lane for lane, count in counts.items())
-        return Survey(turn - self._turns.rank, gap if gap < turn else NEVER, max(counts.values()))
+        return Survey(turn - self._round_robin.rank, gap if gap < turn else NEVER, max(counts.values()))
 
     def _peers(self) -> Peers | None:
         stage, rule, run = self._stage, self._rule, self._ctx.run
@@ -182,7 +191,7 @@ class _Epoch:
         self._warn(steps.at, left_out, exact=isinstance(steps, _Counted))
 
     def _padded(self, steps: _Counted | Agreement) -> Iterator[tuple[Any, bool]]:
-        padding = Padding(self._ctx, self._turns)
+        padding = Padding(self._ctx, self._round_robin)
         for item in steps.items():
             if item is ABSENT:
                 mark = steps.position().mark
@@ -196,7 +205,7 @@ class _Epoch:
         lanes = self._rule.lanes
         if at and at % lanes == 0 and longest - shortest <= 1:
             return 0  # Less than a round, and adding it up would take a look at every lane.
-        return sum(self._turns.lane_length(lane) or 0 for lane in range(lanes)) - at
+        return sum(self._round_robin.lane_length(lane) or 0 for lane in range(lanes)) - at
 
     def _count_rest(self, steps: Agreement) -> int:
         """The items that this rank leaves, counted only until they are enough for a warning."""

@@ -9,10 +9,10 @@ from typing import Any
 from feedline.core.buffers import BufferSpec
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
-from feedline.core.stage import ENDLESS, Length, Share, Unary
-from feedline.core.stream import Cursor, Stream
-from feedline.run.lanes.agreement import Agreement, Peers, Rule, Survey
-from feedline.run.lanes.place import default_group, find_place, in_torch_worker
+from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
+from feedline.core.stream import Cursor, Following, Stream
+from feedline.run.ranks.agreement import Agreement, Peers, Rule, Survey
+from feedline.run.ranks.place import default_group, find_place, in_torch_worker
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,7 +23,10 @@ class FullSync(Unary):
     lookahead: BufferSpec
 
     name = "fullsync"
-    transparent = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     @property
     def label(self) -> str:
@@ -36,7 +39,7 @@ class FullSync(Unary):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
         if find_place()[1] == 1:
-            return Cursor(stream.items, follows=stream)
+            return Following(stream)
         current: list[Stream | Agreement] = [stream]
 
         def items() -> Iterator[Any]:

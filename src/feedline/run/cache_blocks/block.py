@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 
 from feedline.core.context import Context
 from feedline.core.skips import SkipPolicy
-from feedline.core.stage import Stage, Unary, function_name, walk
-from feedline.io.cache.interior import Interior
-from feedline.io.cache.maker import Checks, Maker, PathFn
+from feedline.core.stage import Stage, Trait, Unary, function_name, walk
 from feedline.io.reading.stage import Read
+from feedline.run.cache_blocks.interior import Interior
+from feedline.run.cache_blocks.maker import Checks, Maker, PathFn
 from feedline.stages.flatten import Flatten
 from feedline.stages.maps import Map
 from feedline.stages.prefetch import Prefetch
@@ -55,7 +55,7 @@ def open_block(end: Stage) -> tuple[BlockStart, list[Stage]]:
         raise ValueError("This end_caching has no on_disk_cache.\nCall on_disk_cache before the stages to be cached.")
     inside: list[Stage] = []
     while not isinstance(end, BlockStart):
-        alone = end.interleave == 1 if isinstance(end, Read) else end.itemwise and len(end.inputs) == 1
+        alone = end.interleave == 1 if isinstance(end, Read) else Trait.ITEMWISE in end.traits and len(end.inputs) == 1
         if end.draws or not alone:
             why = "draws random numbers" if alone else "does not work on each source item by itself"
             raise ValueError(

@@ -19,7 +19,7 @@ from feedline.workers.stalls import StallClock
 _SOCKET_BUFFER = 1 << 20
 
 
-class Seat:
+class WorkerHandle:
     """A worker process with its channel. Only the supervisor's thread touches it."""
 
     def __init__(self, worker_id: int, size: int, inherited: list[Shipment] | None, timeout: float | None) -> None:

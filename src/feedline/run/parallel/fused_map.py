@@ -1,4 +1,4 @@
-"""A run of per-item stages that items pass through in one trip to a pool.
+"""Neighbouring per-item stages that a pool runs as one function, so that an item is sent there only once.
 
 Workers only call functions. Everything that has a position (batching, dropping, skipping errors) happens again in the
 caller, on the outcomes, so a checkpoint is the same wherever the functions ran.
@@ -11,31 +11,34 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from feedline.core.context import Context, Pass
+from feedline.core.context import Context, RunState
 from feedline.core.errors import WorkerError
-from feedline.core.stage import Length, Share, Stage, Unary
+from feedline.core.stage import Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace, blame, locate
+from feedline.run.parallel.chunk_size import CHUNK_ITEMS
+from feedline.run.parallel.kernel import AsyncKernel, Halt, Kernel, Work
+from feedline.run.parallel.window import Window
 from feedline.stages.batch import Batch
 from feedline.stages.maps import Filter, Map, Stopped
-from feedline.stages.parallel.chunks import CHUNK_ITEMS
-from feedline.stages.parallel.kernel import AsyncKernel, Halt, Kernel, Work
-from feedline.stages.parallel.pools import Coroutines, Placement
-from feedline.stages.parallel.tuning import Tuner
-from feedline.stages.parallel.window import Window
 from feedline.stages.skipping import SkipErrors
+from feedline.workers.placement import Coroutines, Placement
 from feedline.workers.pool import Job, Lost, Pool, Ticket
+from feedline.workers.tuning import Tuner
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Trip(Unary):
+class FusedMap(Unary):
     stages: tuple[Stage, ...]
     """Maps, filters, their `SkipErrors`, and at most one batch, which follows maps alone."""
     placement: Placement
     job: Job | None = None
 
-    name = "trip"
-    transparent = True
+    name = "fused map"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     @property
     def label(self) -> str:
@@ -48,34 +51,34 @@ class Trip(Unary):
     def length(self, share: Share) -> Length:
         return self.stages[-1].length(share)
 
-    def sealed(self) -> Trip:
-        """The trip with the job that workers are sent, once no more stages will join."""
+    def sealed(self) -> FusedMap:
+        """The same stage with the job that workers are sent, once no more stages will join."""
         steps = tuple(stage.step for stage in self.calling)
         batch_at = next((at for at, stage in enumerate(self.stages) if isinstance(stage, Batch)), 0)
         kernel = (AsyncKernel if isinstance(self.placement.spec, Coroutines) else Kernel)(steps, batch_at)
         return replace(self, job=Job(kernel, self.label, [(step.label, step) for step in steps]))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        errand = _Errand(self, ctx)
+        runner = _KernelRunner(self, ctx)
         source, steps = self.source, 0
         for stage in self.stages:
             if isinstance(stage, Batch):
                 source = replace(stage, source=source, traced=True)
-        outcomes: Stage = _Outcomes(source, errand, made_at=self.made_at)
+        outcomes: Stage = _Outcomes(source, runner, made_at=self.made_at)
         for stage in self.stages:
             steps += isinstance(stage, Map | Filter)
             if isinstance(stage, Filter | SkipErrors):
-                outcomes, errand.deciding_steps = replace(stage, source=outcomes, decided_at=steps - 1), steps
+                outcomes, runner.deciding_steps = replace(stage, source=outcomes, decided_at=steps - 1), steps
         stream = ctx.open(outcomes, mark)
-        return Cursor(_raising(stream), stream.position, lambda n: errand.skip(stream, n), stream.trace)
+        return Cursor(_raising(stream), stream.position, lambda n: runner.skip(stream, n), stream.trace)
 
 
-def start_pool(run: Pass, trips: list[Trip]) -> Pool:
-    """The pool of some trips with one placement, with their jobs sent."""
-    placement = trips[0].placement
+def start_pool(run: RunState, fused_maps: list[FusedMap]) -> Pool:
+    """The pool of some fused maps with one placement, with their jobs sent."""
+    placement = fused_maps[0].placement
     pool = run.resources.get(placement, lambda: placement.spec.create(run.timeout))
     sent: set[Job] = run.resources.get((placement, "jobs"), set)
-    if jobs := [trip.job for trip in trips if trip.job is not None and trip.job not in sent]:
+    if jobs := [fused.job for fused in fused_maps if fused.job is not None and fused.job not in sent]:
         pool.start(jobs)
         sent.update(jobs)
     return pool
@@ -90,41 +93,44 @@ def _raising(stream: Stream) -> Iterator[Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Outcomes(Unary):
-    """For each input, the result of the whole trip, or where it stopped."""
+    """For each input, the result of the fused map, or where it stopped."""
 
-    errand: _Errand
+    runner: _KernelRunner
 
     name = "window"
-    transparent = True
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        window = Window(ctx.open(self.source, mark), self.errand, self.errand.trip.placement.scheduled_tasks)
-        self.errand.window = window
+        window = Window(ctx.open(self.source, mark), self.runner, self.runner.fused.placement.scheduled_tasks)
+        self.runner.window = window
         ctx.on_interrupt(window.interrupt)
         ctx.on_close(window.close)
         return Cursor(window.items(), window.position, window.skip, window.trace)
 
 
-class _Errand:
+class _KernelRunner:
     window: Window
 
-    def __init__(self, trip: Trip, ctx: Context) -> None:
-        assert trip.job is not None
-        self.trip, self._ctx, self._job = trip, ctx, trip.job
-        self._kernel: Kernel = trip.job.fn  # type: ignore[assignment]
-        self._keys = [ctx.key(stage.node) if stage.draws else 0 for stage in trip.calling]
-        self._batched = any(isinstance(stage, Batch) for stage in trip.stages)
+    def __init__(self, fused: FusedMap, ctx: Context) -> None:
+        assert fused.job is not None
+        self.fused, self._ctx, self._job = fused, ctx, fused.job
+        self._kernel: Kernel = fused.job.fn  # type: ignore[assignment]
+        self._keys = [ctx.key(stage.node) if stage.draws else 0 for stage in fused.calling]
+        self._batched = any(isinstance(stage, Batch) for stage in fused.stages)
         self.most_per_chunk = 1 if isinstance(self._kernel, AsyncKernel) else CHUNK_ITEMS
         self.deciding_steps = 0
         self._unwanted_until = 0
 
     @cached_property
     def pool(self) -> Pool:
-        return start_pool(self._ctx.run, [self.trip])
+        return start_pool(self._ctx.run, [self.fused])
 
     @cached_property
     def tuner(self) -> Tuner | None:
-        placement = self.trip.placement
+        placement = self.fused.placement
         return self._ctx.run.resources.get((placement, "tuner"), lambda: placement.tuner(self.pool))
 
     def skip(self, stream: Stream, n: int) -> int:
@@ -167,7 +173,7 @@ class _Errand:
         known = lost.element is not None and not lost.unsendable
         if known and self._batched and lost.step < self._kernel.batch_at:
             item, trace = next((pair for pair in item if pair[1][0] == lost.number), (None, trace))
-        label = self._kernel.steps[lost.step].label if known else self.trip.label
+        label = self._kernel.steps[lost.step].label if known else self.fused.label
         if lost.timed_out:
             advice = "Find out why the function hangs on this item, or raise timeout."
         elif lost.unsendable:

@@ -10,8 +10,8 @@ from typing import Any
 from feedline.core.errors import DataError, FeedlineError
 from feedline.core.stage import function_name
 from feedline.io.cache.entry import Digest, Draft, is_plain_file, making, read_manifest
-from feedline.io.cache.interior import Interior
 from feedline.io.remote import is_url, redact
+from feedline.run.cache_blocks.interior import Interior
 
 _CHUNK = 1 << 20
 _INCOMPLETE = "an error was skipped"

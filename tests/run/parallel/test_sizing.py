@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from feedline.stages.parallel import tuning
-from feedline.stages.parallel.chunks import ChunkSizer
-from feedline.stages.parallel.tuning import ThreadTuner, Tuner
+from feedline.run.parallel.chunk_size import ChunkSizer
+from feedline.workers import tuning
+from feedline.workers.tuning import ThreadTuner, Tuner
 
 
 class Machine:

@@ -1,4 +1,4 @@
-"""One pipeline for each public operation, with the items that it must give. A new operation needs a row here."""
+"""The form of a case, and the cases of the general operations."""
 
 import itertools
 import zipfile

@@ -28,12 +28,12 @@ def own_lanes(turn: int, world_size: int, lanes: int) -> range:
 
 
 def lane_counts(position: Position) -> dict[int, int]:
-    """How many items each lane had given at a position of `Turns`."""
+    """How many items each lane had given at a position of `LaneRoundRobin`."""
     return {int(lane): at.count for lane, at in position.mark["lanes"].items()}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Turns(Unary):
+class LaneRoundRobin(Unary):
     """Yields what is in this rank's slots, for ever. With `keep` it leaves out the empty ones, and ends."""
 
     lanes: int
@@ -59,12 +59,12 @@ class Turns(Unary):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         own = _OwnLanes(self, ctx, mark)
         if self.keep:
-            return Cursor(own.kept(), own.mark, own.skip_kept, origin=own.origin)
-        return Cursor(own.slots(), own.mark, own.skip_slots, origin=own.origin)
+            return Cursor(own.kept(), own.mark, own.skip_kept, trace=own.trace)
+        return Cursor(own.slots(), own.mark, own.skip_slots, trace=own.trace)
 
 
 class _OwnLanes:
-    def __init__(self, stage: Turns, ctx: Context, mark: Any) -> None:
+    def __init__(self, stage: LaneRoundRobin, ctx: Context, mark: Any) -> None:
         self._lanes, self._stride = stage.lanes, stage.world_size
         self._turn = stage.rank if mark is None else int(mark["turn"])
         self._live: dict[int, Stream] = {}
@@ -85,7 +85,7 @@ class _OwnLanes:
             self._positions[str(lane)] = stream.position()
         return {"turn": self._turn, "lanes": self._positions.copy()}
 
-    def origin(self) -> Trace | None:
+    def trace(self) -> Trace | None:
         return None if self._last is None else self._last.trace()
 
     def _take(self) -> Any:

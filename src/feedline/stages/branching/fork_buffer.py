@@ -12,9 +12,9 @@ from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import Effect, reading, report
 from feedline.core.marks import Deferred
-from feedline.core.traces import Trace, blame, locate, witness
+from feedline.core.traces import Trace, blame, locate, replay_check
+from feedline.stages.branching.accounting import Entry, ForkAccounting
 from feedline.stages.branching.junction import Junction
-from feedline.stages.branching.ledger import Entry, Ledger
 from feedline.stages.branching.limit import Limit, Queue
 from feedline.stages.branching.turn import Turn
 
@@ -37,7 +37,7 @@ class Reader(Queue):
         return (-1, None) if self.last is None else self.last[1]
 
 
-class Hub:
+class ForkBuffer:
     """Branches `join` while the plan opens, each at its own position, and the input opens at the oldest.
 
     Each branch may be read from a thread of its own. One with items waiting never waits for another's read.
@@ -53,12 +53,12 @@ class Hub:
         self._weighs = junction.buffer.max_bytes is not None
         self._ctx = context()
         self._run = self._ctx.run
-        self._turn, self._seating = Turn(), threading.RLock()
+        self._turn, self._joining = Turn(), threading.RLock()
         self._opener: int | None = threading.get_ident()
         self._readers: list[Reader] = []
         self._owners: dict[Any, Sequence[Reader]] = {}
         """The readers that get an item, by its class."""
-        self._ledger: Ledger | None = None
+        self._accounting: ForkAccounting | None = None
         self._read = self._anchor_due = 0
         self._plain_until = 0
         """The items before this index need only be queued: no anchor is due, and nothing has to be checked."""
@@ -93,7 +93,7 @@ class Hub:
         if self._opener is None:
             return
         self._opener = None
-        self._seat(self._readers)
+        self._set_readers(self._readers)
         for restore in self._restores:
             restore()
         self._first = self._anchor = self._input.position()
@@ -101,7 +101,7 @@ class Hub:
             # Last, so that little has to be held; but before a `mix` further up takes on its new weights.
             self._run.after_replay.insert(0, self._catch_up)
 
-    def _seat(self, readers: list[Reader]) -> None:
+    def _set_readers(self, readers: list[Reader]) -> None:
         owners: dict[Any, Sequence[Reader]] = {None: readers}
         if not self._junction.broadcasts:
             owners = dict.fromkeys(self._junction.branches, ())
@@ -113,8 +113,8 @@ class Hub:
         with self._turn:
             while not self._done and self._read < self._read_before:
                 self._pull(None)
-        if self._ledger is not None:
-            self._ledger.reach(None, self._read_before - 1)
+        if self._accounting is not None:
+            self._accounting.reach(None, self._read_before - 1)
         if self._error is not None and self._readers and self._read < self._read_before:
             raise self._error
 
@@ -124,8 +124,8 @@ class Hub:
         owners: Sequence[Reader]
         take_turn, give_turn = self._turn.take, self._turn.give
         while True:
-            if state.effects is not None and self._ledger is None:
-                self._open_ledger()
+            if state.effects is not None and self._accounting is None:
+                self._start_accounting()
             while not waiting:
                 take_turn()
                 try:
@@ -158,8 +158,8 @@ class Hub:
             reader.last = entry = waiting.popleft()
             if weighs:
                 reader.bytes_taken += entry[3]
-            if self._ledger is not None:
-                report(partial(self._ledger.reach, reader, entry[0]))
+            if self._accounting is not None:
+                report(partial(self._accounting.reach, reader, entry[0]))
             yield entry[4] if view is None else self._call(view, entry)
 
     def _call(self, fn: Callable[[Any], Any], entry: Entry) -> Any:
@@ -177,14 +177,14 @@ class Hub:
     def _blame(self, error: Exception, entry: Entry) -> BaseException:
         return blame(error, self._junction.label, locate(entry[1], entry[4]))
 
-    def _open_ledger(self) -> None:
+    def _start_accounting(self) -> None:
         with self._turn:
-            self._ledger = self._ledger or Ledger(self._junction, self._run, self._readers, self._last)
+            self._accounting = self._accounting or ForkAccounting(self._junction, self._run, self._readers, self._last)
             self._plain_until = 0
 
     def _end(self, reader: Reader) -> None:
-        if self._ledger is not None:
-            report(partial(self._ledger.reach, reader, self._read))
+        if self._accounting is not None:
+            report(partial(self._accounting.reach, reader, self._read))
         if self._error is not None:
             raise self._error
 
@@ -192,10 +192,10 @@ class Hub:
         """Read one item on behalf of `leader`, and queue it."""
         if leader is not None and leader.stopped:
             raise FeedlineError(_CLOSED)
-        index, ledger, outer = self._read, self._ledger, reading.effects
+        index, accounting, outer = self._read, self._accounting, reading.effects
         # What comes with an item belongs to the first branch that the consumer meets it on.
         effects: list[Effect] = []
-        reading.effects = outer if ledger is None else effects
+        reading.effects = outer if accounting is None else effects
         entry: Entry | None = None
         owners: Sequence[Reader] = ()
         try:
@@ -204,8 +204,8 @@ class Hub:
             self._stop(error)
         finally:
             reading.effects = outer
-        if ledger is not None:
-            ledger.expect(index, entry, owners, effects)
+        if accounting is not None:
+            accounting.expect(index, entry, owners, effects)
         if entry is None:
             return
         overflow = self._overflow(leader, owners)
@@ -214,10 +214,10 @@ class Hub:
             owner.bytes_put += entry[3]
         self._read, self._last = index + 1, entry
         if overflow is not None:
-            if ledger is not None:
-                report(partial(ledger.reach, leader, index))
+            if accounting is not None:
+                report(partial(accounting.reach, leader, index))
             raise overflow
-        if ledger is None and index >= self._read_before and not self._done:
+        if accounting is None and index >= self._read_before and not self._done:
             self._plain_until = self._read + self._limit.reserve(self._anchor_due - self._read)
 
     def _next(self, index: int) -> tuple[Entry, Sequence[Reader]]:
@@ -228,7 +228,7 @@ class Hub:
         entry = index, stream.trace(), self._anchor, size_of(item) if self._weighs else 0, item
         owners = self._owners_of(self._classify and self._call(self._classify, entry), entry)
         if index < self._read_before:
-            if index in self._expected and (found := witness(entry[1])) != (expected := self._expected[index]):
+            if index in self._expected and (found := replay_check(entry[1])) != (expected := self._expected[index]):
                 raise self._ctx.diverged(f"the replay of its input arrived at {found}, and not at {expected}")
             owners = [owner for owner in owners if owner.start <= index]
         return entry, owners
@@ -246,8 +246,8 @@ class Hub:
         """The position before the branch's next item, and how far the input had been read for the consumer."""
         # Another thread may be halfway through queueing an item. `_last` is in every queue that it belongs in.
         reached = self._last
-        if self._ledger is not None and reached is not None:
-            demanded = self._ledger.reached
+        if self._accounting is not None and reached is not None:
+            demanded = self._accounting.reached
             reached = reached if demanded is not None and demanded[0] >= reached[0] else demanded
         if reader.last is not None and (reached is None or reached[0] < reader.last[0]):
             reached = reader.last
@@ -258,7 +258,7 @@ class Hub:
             position = head[2].at(head[0])
         else:
             position = anchor.at(max(index + 1, reader.start))
-        return {"input": position, "read": index + 1, "trace": Deferred(witness, trace)}
+        return {"input": position, "read": index + 1, "trace": Deferred(replay_check, trace)}
 
     def exhausted(self, reader: Reader) -> bool:
         """Whether a branch that has not left has had all its items."""
@@ -273,10 +273,10 @@ class Hub:
     def leave(self, reader: Reader) -> None:
         """From here on the branch holds nothing back. It waits for no read, since the garbage collector may call it."""
         self.interrupt(reader)
-        with self._seating:
-            self._seat([other for other in self._readers if other is not reader])
-        if self._ledger is not None:
-            self._ledger.forget(reader)
+        with self._joining:
+            self._set_readers([other for other in self._readers if other is not reader])
+        if self._accounting is not None:
+            self._accounting.forget(reader)
         reader.waiting.clear()
         if not self._readers:
             self.close()
