@@ -17,7 +17,7 @@ from tests.differential.outcomes import agree, plain
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "torchdata.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "reference" / "torchdata.md").read_text("utf-8")
 
 LEFT_OUT = re.compile("AIS|IoPath|GDrive|Rar|.*DataFrame")
 NOT_CALLED_BY_PROGRAMS = {"DataChunk", "DataLoader2Iterator", "PrototypeMultiProcessingReadingService"}
