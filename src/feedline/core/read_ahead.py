@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import sys
 from itertools import islice
 from typing import Any
 
+from feedline.core.buffers import size_of
 from feedline.core.events import Effect, reading, report
 from feedline.core.marks import Position
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 
+_SAMPLED_BYTES = 1 << 15
+"""One item is weighed for about this many bytes, since weighing every small item would cost more than reading it."""
+_MOST_UNWEIGHED = 32
+
 
 class ReadAheadChunk:
     """Up to `n` items of a stream, with all that the consumer must meet in its turn: effects, an error, the end.
 
-    `demanded` says that the consumer is waiting for the first of them.
+    `demanded` says that the consumer is waiting for the first of them. With `max_bytes` the chunk ends early, at the
+    item that takes `nbytes` to that limit.
     """
 
-    __slots__ = ("after", "at_end", "congested", "effects", "ended", "error", "items", "positions", "traces")
+    __slots__ = ("after", "at_end", "congested", "effects", "ended", "error", "items", "nbytes", "positions", "traces")
 
-    def __init__(self, stream: Stream, n: int, *, demanded: bool) -> None:
+    def __init__(self, stream: Stream, n: int, *, demanded: bool, max_bytes: int | None = None) -> None:
+        self.nbytes = 0
+        """An estimate of the items' data, made only under `max_bytes`."""
         self.items: list[Any] = []
         self.traces: list[Trace] = []
         self.effects: dict[int, list[Effect]] = {}
@@ -37,6 +46,7 @@ class ReadAheadChunk:
         outer = state.effects, state.ahead, state.congested
         effects: list[Effect] = []
         state.effects, state.ahead, state.congested = effects, not demanded, False
+        size, weigh_at = 0, sys.maxsize if max_bytes is None else 1
         try:
             for item in islice(stream.items, n):
                 traces.append(trace())
@@ -46,7 +56,11 @@ class ReadAheadChunk:
                     self.effects[len(items)] = effects[:]
                     effects.clear()
                 items.append(item)
-                if state.congested:
+                if len(items) == weigh_at:
+                    size = size_of(item)
+                    weigh_at += max(1, min(_SAMPLED_BYTES // (size + 1), len(items), _MOST_UNWEIGHED))
+                self.nbytes += size
+                if state.congested or (max_bytes is not None and self.nbytes >= max_bytes):
                     break
                 state.ahead = True
             else:
