@@ -2,79 +2,20 @@
 
 from __future__ import annotations
 
-import logging
-import threading
-from collections.abc import Callable, Hashable, Sized
+from collections.abc import Callable, Sized
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
 from feedline.core.marks import Since
+from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Share, Stage, transparent
 from feedline.core.stream import Stream
 
+__all__ = ["Context", "Resources", "RunState"]
+
 T = TypeVar("T")
-
-
-class Resources:
-    """Things that are made on first use and closed together, such as pools and memory caches."""
-
-    def __init__(self) -> None:
-        self._made: dict[Hashable, Any] = {}
-        self._lock = threading.RLock()
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._lock:
-            if key not in self._made:
-                self._made[key] = make()
-            made: T = self._made[key]
-            return made
-
-    def values(self) -> list[Any]:
-        return list(self._made.values())
-
-    def close(self) -> None:
-        made, self._made = self._made, {}
-        with ExitStack() as stack:
-            for resource in made.values():
-                if hasattr(resource, "close"):
-                    stack.callback(resource.close)
-
-
-@dataclass(eq=False)
-class RunState:
-    """What all the stages of one run share."""
-
-    seed: int = 0
-    epoch: int = 0
-    resources: Resources = field(default_factory=Resources)
-    """They outlive the run when a loader owns them."""
-    timeout: float | None = None
-    journals: dict[int, dict[str, list[list[Any]]]] = field(default_factory=dict)
-    """By lane, what stages recorded after their marks and a replay has to obey."""
-    skips: int = 0
-    replaying: bool = False
-    """The restore is under way, so whatever is read now was read before."""
-    replay_on_demand: bool = False
-    """Set by a stage, when it opens, to forbid reading ahead until the restore is over."""
-    exact: bool = False
-    """Set by a stage, when it opens, whose input may not repeat itself: every item then needs a mark of its own."""
-    after_replay: list[Callable[[], None]] = field(default_factory=list)
-    shared: dict[Hashable, Any] = field(default_factory=dict)
-    observer: Callable[[Stream], None] | None = None
-    """Sees each stream before its consumer does, and may wrap its `items`."""
-
-    # Stages change the journals and the count of skips only through these two. Where a lane runs in a worker process,
-    # each call is made again on the trainer's own `RunState`, so the arguments have to be plain data.
-
-    def record(self, lane: int, journal: str, entry: list[Any]) -> None:
-        self.journals.setdefault(lane, {}).setdefault(journal, []).append(entry)
-
-    def count_skip(self, message: str) -> None:
-        self.skips += 1
-        logging.getLogger("feedline").warning("%s", message)
 
 
 class Context:

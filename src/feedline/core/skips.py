@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -34,6 +34,28 @@ def skip_policy(on_error: OnError, max_skips: int | None) -> SkipPolicy | None:
     return None if on_error == "raise" else SkipPolicy(on_error, max_skips)
 
 
+def skip_all(errors: Iterable[Exception], policy: SkipPolicy | None, label: str) -> int:
+    """Apply a policy outside a run, such as to the damaged records that an index leaves out. Return their number."""
+    count = 0
+    for count, error in enumerate(errors, 1):
+        _raise_unless_skipped(error, policy, label, count - 1)
+        log.warning("%s skipped an error. %s", label, _summary(error))
+    return count
+
+
+def _raise_unless_skipped(error: Exception, policy: SkipPolicy | None, label: str, skipped: int) -> None:
+    if policy is None or not getattr(error, "skippable", True):
+        raise error
+    if callable(policy.on_error) and policy.on_error(error) is False:
+        raise error
+    if policy.max_skips is not None and skipped >= policy.max_skips:
+        error.add_note(
+            f"{label} has already skipped max_skips={policy.max_skips:,} errors in this pass. "
+            "Mend their cause, or raise max_skips (None removes the limit)."
+        )
+        raise error
+
+
 class Skips:
     """Applies a policy for one open stage. Put `mark()` into the stage's mark, and give it back here.
 
@@ -59,31 +81,23 @@ class Skips:
     def handle(self, error: Exception, at: int | None = None) -> None:
         """Return if the error is to be skipped, and raise it if not."""
         at = self._count if at is None else at
-        policy = self._policy
-        if not getattr(error, "skippable", True):
-            raise error
-        if at in self.known:
+        if at in self.known and getattr(error, "skippable", True):
             return self.repeat()
-        if policy is None or (callable(policy.on_error) and policy.on_error(error) is False):
-            raise error
-        if policy.max_skips is not None and self._count >= policy.max_skips:
-            error.add_note(
-                f"{self._label} has already skipped max_skips={policy.max_skips:,} errors in this pass. "
-                "Mend their cause, or raise max_skips (None removes the limit)."
-            )
-            raise error
+        _raise_unless_skipped(error, self._policy, self._label, self._count)
         self._count += 1
-        what = " ".join([f"{type(error).__name__}: {error}".partition("\n")[0], *_places(error)])
+        what = _summary(error)
         events.report(lambda: self._reached(at, what))
 
     def _reached(self, at: int, what: str) -> None:
         ctx = self._ctx
         entry = [*ctx.passes, at]
-        if ctx.run.replaying:
+        if ctx.run.replay.active:
             raise ctx.diverged(f"{self._label} failed where it had not before the checkpoint ({what})")
         ctx.record(entry)
         ctx.run.count_skip(f"{self._label} skipped an error. {what}")
 
 
-def _places(error: Exception) -> list[str]:
-    return [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
+def _summary(error: Exception) -> str:
+    """The error's first line, and the notes that say where it happened."""
+    places = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
+    return " ".join([f"{type(error).__name__}: {error}".partition("\n")[0], *places])

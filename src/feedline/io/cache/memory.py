@@ -6,7 +6,7 @@ import copy
 import zlib
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from operator import length_hint
 from typing import Any
 
@@ -53,19 +53,11 @@ class _InputPass(RunState):
     """
 
     def __init__(self, outer: RunState, journals: Journals) -> None:
-        own = {"epoch": 0, "journals": journals, "replaying": False, "replay_on_demand": False, "exact": False}
-        vars(self).update(
-            {each.name: getattr(outer, each.name) for each in fields(outer)}, after_replay=[], shared={}, **own
-        )
         self._outer = outer
+        super().__init__(outer.seed, 0, outer.resources, outer.timeout, journals, observer=outer.observer)
 
-    @property
-    def skips(self) -> int:
-        return self._outer.skips
-
-    @skips.setter
-    def skips(self, count: int) -> None:
-        self._outer.skips = count
+    def count_skip(self, message: str) -> None:
+        self._outer.count_skip(message)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,14 +114,9 @@ class _Cold:
         return zlib.crc32(str(replay_check(self._source.trace())).encode())
 
     def restore(self) -> None:
-        source, run = self._source, self._run
-        run.replaying = True
-        try:
+        source = self._source
+        with self._run.replay.under_way():
             done = source.skip(self._given - 1) + drain(source.items, 1)
-            for finish in run.after_replay:
-                finish()
-        finally:
-            run.replaying = False
         if done < self._given or self._stamp() != self._last:
             raise StateError(
                 f"{self._stage.label} cannot be restored: its input did not repeat its first {self._given:,} items.\n"

@@ -52,7 +52,7 @@ class ForkAccounting:
                     continue
                 owed = [account for account in map(accounts.get, owners) if account is not None]
                 error = None
-                if limit.blocks(leader, owed, accounts.values()) and not self._run.replaying:
+                if limit.blocks(leader, owed, accounts.values()) and not self._run.replay.active:
                     error = leader and limit.error(leader, accounts.values())
                 for account in owed:
                     account.waiting.append(entry)

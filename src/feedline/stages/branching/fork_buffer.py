@@ -99,7 +99,7 @@ class ForkBuffer:
         self._first = self._anchor = self._input.position()
         if self._read < self._read_before:
             # Last, so that little has to be held; but before a `mix` further up takes on its new weights.
-            self._run.after_replay.insert(0, self._catch_up)
+            self._run.replay.afterwards(self._catch_up, first=True)
 
     def _set_readers(self, readers: list[Reader]) -> None:
         owners: dict[Any, Sequence[Reader]] = {None: readers}
@@ -223,7 +223,10 @@ class ForkBuffer:
     def _next(self, index: int) -> tuple[Entry, Sequence[Reader]]:
         stream = self._input
         if index >= self._anchor_due:
-            self._anchor, self._anchor_due = stream.position(), index + (1 if self._run.exact else _ANCHOR_EVERY)
+            self._anchor, self._anchor_due = (
+                stream.position(),
+                index + (1 if self._run.marks_every_item else _ANCHOR_EVERY),
+            )
         item = next(stream.items)
         entry = index, stream.trace(), self._anchor, size_of(item) if self._weighs else 0, item
         owners = self._owners_of(self._classify and self._call(self._classify, entry), entry)
@@ -237,7 +240,7 @@ class ForkBuffer:
         limit, readers = self._limit, self._readers
         if not limit.blocks(leader, owners, readers) or leader is None:
             return None
-        if self._run.replaying or (reading.ahead and not limit.far_exceeded(readers)):
+        if self._run.replay.active or (reading.ahead and not limit.far_exceeded(readers)):
             reading.congested = reading.effects is not None
             return None
         return limit.error(leader, readers)

@@ -177,7 +177,7 @@ class _Turns:
 
     def _next_round(self) -> bool:
         # Positions for every round would cost more than the round does, so they are taken once after each mark.
-        if self._anchors_wanted or self._ctx.run.exact:
+        if self._anchors_wanted or self._ctx.run.marks_every_item:
             self._anchors, self._anchors_wanted = self._rounds.positions(), False
         row = () if self._ended else next(self._rounds.items, ())
         self._left, self._ended = iter(row), not row
@@ -189,7 +189,7 @@ class _Turns:
         drain(self._left, given)
 
     def __iter__(self) -> Iterator[Iterator[Any]]:
-        rows, exact = self._rounds.items, self._ctx.run.exact
+        rows, exact = self._rounds.items, self._ctx.run.marks_every_item
         while not self._ended:
             yield (left := self._left)
             if left is not self._left:

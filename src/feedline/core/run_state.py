@@ -1,0 +1,141 @@
+"""What all the stages of one run share. A run is one reading of a plan, for one epoch.
+
+A run has two modes that a stage may have to know about, and both are on `RunState`:
+
+- `replay.active`: a checkpoint is being restored, so the items that are read now were read before it was saved.
+- `marks_every_item`: an input cannot repeat itself, so a position may not be "an earlier mark, and so many items on".
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from feedline.core.stream import Stream
+
+T = TypeVar("T")
+
+Journals: TypeAlias = dict[int, dict[str, list[list[Any]]]]
+"""The entries of each journal, by lane and then by the journal's name. See `Context.journal`."""
+
+
+class Resources:
+    """Things that are made on first use and closed together, such as pools and memory caches."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            if key not in self._made:
+                self._made[key] = make()
+            made: T = self._made[key]
+            return made
+
+    def values(self) -> list[Any]:
+        return list(self._made.values())
+
+    def close(self) -> None:
+        made, self._made = self._made, {}
+        with ExitStack() as stack:
+            for resource in made.values():
+                if hasattr(resource, "close"):
+                    stack.callback(resource.close)
+
+
+class Replay:
+    """The start of a resumed run, in which stages read items again to fill their buffers and to find their place."""
+
+    def __init__(self) -> None:
+        self.active = False
+        self._on_demand = False
+        self._afterwards: list[Callable[[], None]] = []
+
+    @contextmanager
+    def under_way(self, active: bool = True) -> Iterator[None]:
+        """Run a plan's restores within this block. A run that starts afresh has restores too, but is not `active`."""
+        self.active = active
+        try:
+            yield
+            for finish in self._afterwards:
+                finish()
+        finally:
+            self.active = False
+            self._afterwards.clear()
+
+    def afterwards(self, finish: Callable[[], None], *, first: bool = False) -> None:
+        """Call `finish` when every stage has been restored, as the last step of the replay."""
+        self._afterwards.insert(0 if first else len(self._afterwards), finish)
+
+    def forbid_read_ahead(self) -> None:
+        """For a stage whose output changes when the replay ends, such as a mix with new weights."""
+        self._on_demand = True
+
+    @property
+    def allows_read_ahead(self) -> bool:
+        return not (self.active and self._on_demand)
+
+
+@dataclass(eq=False)
+class RunState:
+    seed: int = 0
+    epoch: int = 0
+    resources: Resources = field(default_factory=Resources)
+    """They outlive the run when a loader owns them."""
+    timeout: float | None = None
+    journals: Journals = field(default_factory=dict)
+    skips: int = 0
+    """How many errors have been skipped, in earlier epochs too."""
+    replay: Replay = field(default_factory=Replay)
+    marks_every_item: bool = False
+    """Set by a stage when it opens, and never cleared."""
+    shared: dict[Hashable, Any] = field(default_factory=dict)
+    """Where open stages that work together find each other, such as the branches of a fork."""
+    observer: Callable[[Stream], None] | None = None
+    """Sees each stream before its consumer does, and may wrap its `items`."""
+
+    # Stages change the journals and the count of skips only through these two. Where a lane runs in a worker process,
+    # each call is made again on the trainer's own `RunState`, so the arguments have to be plain data.
+
+    def record(self, lane: int, journal: str, entry: list[Any]) -> None:
+        self.journals.setdefault(lane, {}).setdefault(journal, []).append(entry)
+
+    def count_skip(self, message: str) -> None:
+        self.skips += 1
+        logging.getLogger("feedline").warning("%s", message)
+
+    # Earlier names, which go when nothing uses them.
+
+    @property
+    def exact(self) -> bool:
+        return self.marks_every_item
+
+    @exact.setter
+    def exact(self, value: bool) -> None:
+        self.marks_every_item = value
+
+    @property
+    def replaying(self) -> bool:
+        return self.replay.active
+
+    @replaying.setter
+    def replaying(self, value: bool) -> None:
+        self.replay.active = value
+
+    @property
+    def replay_on_demand(self) -> bool:
+        return self.replay._on_demand
+
+    @replay_on_demand.setter
+    def replay_on_demand(self, value: bool) -> None:
+        self.replay._on_demand = value
+
+    @property
+    def after_replay(self) -> list[Callable[[], None]]:
+        return self.replay._afterwards
