@@ -13,7 +13,7 @@ LAYERS = [
     {"run"},
     {"pipe", "loader", "insight"},
     {"__init__"},
-    {"torch", "ray", "datapipes", "nodes", "dataloader2", "testing", "extend", "cli", "__main__"},
+    {"torch", "huggingface", "jax", "ray", "datapipes", "nodes", "dataloader2", "testing", "extend", "cli", "__main__"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

@@ -44,7 +44,7 @@ def test_a_cancelled_task_that_has_not_started_never_runs(closing, tmp_path):
     second = pool.submit(CALL, (tmp_path / "ran").touch)
     until((tmp_path / "began").exists)
     second.cancel()
-    until(lambda: len(pool._dispatcher._seats[0].tasks) == 1)
+    until(lambda: len(pool._dispatcher._workers[0].tasks) == 1)
     (tmp_path / "go").touch()
     first.result()
     assert run(pool, (tmp_path / "ran").exists) is False

@@ -87,6 +87,10 @@ class Trait(enum.Flag):
     """The user has asked for the split into lanes to be here."""
     SKIPS_ERRORS = enum.auto()
     """It may pass over errors, and keeps a journal of them."""
+    SKIPS_BY_INDEX = enum.auto()
+    """Passing over its outputs only passes over its input's, and computes nothing."""
+    USER_SOURCE = enum.auto()
+    """It iterates an object of the user's, which may ask torch which worker it runs in."""
     NAMES_INPUTS = enum.auto()
     """It has `names`, one for each input."""
 
