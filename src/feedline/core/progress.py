@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from feedline.core.terminal import printable
+
 _lock = threading.RLock()
 _display: Any = None
 """All open bars share one display, since two would draw over each other."""
@@ -38,7 +40,11 @@ def progress_bar(
     with _lock:
         display = _display = _display or _new_display()
         task = display.add_task(
-            title, total=total, completed=poll() if poll else 0, in_bytes=in_bytes, poll=poll or (lambda: done)
+            printable(title),
+            total=total,
+            completed=poll() if poll else 0,
+            in_bytes=in_bytes,
+            poll=poll or (lambda: done),
         )
         display.start()
     try:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, overload
 
 from feedline.core import checks
+from feedline.io.arrays import ZarrRows, is_zarr_array
 from feedline.pipe.base import PipeBase, T_co, pipe_of, stage_of
 from feedline.stages import sources
 
@@ -40,7 +41,8 @@ def items(data: Any, *, indexed: bool | None = None, resume: Resume = None, seed
 
     Args:
         indexed: Whether to read by index, which makes shuffling, splitting and resuming free. By default that is done
-            for anything with `__len__` and `__getitem__`, except a mapping or a torch `IterableDataset`.
+            for anything with `__len__` and `__getitem__`, except a mapping or a torch `IterableDataset`. Pass
+            `True` for a Zarr array.
         resume: How a streamed source is restored: through its own `state_dict` and `load_state_dict` (`"state"`, the
             default where it has them), or by reading it again and skipping (`"reread"`).
         seed_globals: Seed `random`, NumPy and torch for each item, for a dataset that draws from them.
@@ -50,6 +52,8 @@ def items(data: Any, *, indexed: bool | None = None, resume: Resume = None, seed
         return pipe_of(stage_of("data", data))
     data = sources.checked_source(data)
     kind = type(data).__name__
+    if indexed and is_zarr_array(data):
+        data = ZarrRows(data)
     if indexed and not sources.has_index(data):
         raise TypeError(f"indexed=True needs __len__ and __getitem__, which {kind} does not have.")
     if indexed and resume is not None:
