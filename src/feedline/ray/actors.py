@@ -15,7 +15,7 @@ class Reply(NamedTuple):
     succeeded: bool
     data: Any
     seconds: float
-    draws: str | None
+    notices: list[tuple[str, Any]]
 
 
 def as_array(data: bytes | bytearray) -> Any:
@@ -26,7 +26,7 @@ def as_array(data: bytes | bytearray) -> Any:
 
 
 class BeaconStore:
-    """Remembers the beacon of a task that is under suspicion, since an actor's memory is lost with it."""
+    """An actor that keeps the beacons of tasks that may be killing their workers, whose own memory dies with them."""
 
     def __init__(self) -> None:
         self._beacons: dict[int, tuple[int, ...]] = {}
@@ -52,7 +52,7 @@ class _StoredBeacon(list[int]):
         if self._beacon_store is not None:
             try:
                 self._ray.get(self._beacon_store.note.remote(self._order, tuple(self)))
-            except self._ray.exceptions.RayError:  # the task matters more than the evidence
+            except self._ray.exceptions.RayError:  # the task can go on without
                 self._beacon_store = None
 
 
@@ -61,8 +61,8 @@ class Worker:
 
     def __init__(self) -> None:
         self._timed = [0]
-        self._draws: list[str] = []
-        self._server = Server(self._timed, self._draws.append)
+        self._notices: list[tuple[str, Any]] = []
+        self._server = Server(self._timed, lambda *notice: self._notices.append(notice))
         self._running: tuple[int, list[int]] | None = None
         self._defined: set[bytes] = set()
 
@@ -76,7 +76,8 @@ class Worker:
         beacon = list(UNSET) if store is None else _StoredBeacon(store, order)
         self._running = order, beacon
         succeeded, parcel, seconds = self._server.run(number, lambda: unpack(memoryview(payload), copy=True), beacon)
-        return Reply(succeeded, as_array(parcel.tobytes()), seconds, self._draws.pop() if self._draws else None)
+        notices, self._notices = self._notices, []
+        return Reply(succeeded, as_array(parcel.tobytes()), seconds, notices)
 
     def look(self) -> tuple[int, tuple[int, ...]] | None:
         """The task whose function is running, and its beacon."""

@@ -12,12 +12,14 @@ from typing import Any
 
 from feedline.core.extras import require
 from feedline.ray.actors import BeaconStore, Reply, Worker, as_array
-from feedline.workers.dispatch import DEPTH, Dispatcher, Shipment, Task
+from feedline.workers.dispatch import ABANDONED_SECONDS, DEPTH, Dispatcher, Shipment, Task
 from feedline.workers.pickling import unpack
-from feedline.workers.pool import UNSET
+from feedline.workers.pool import UNSET, WorkerGone
 from feedline.workers.stalls import StallClock, look_interval
 
 _RECALL_SECONDS = 10
+_ROOM_SECONDS = 10.0
+"""How long a pinned task waits for its actor to start while other actors are running."""
 
 
 class _Actor:
@@ -30,12 +32,17 @@ class _Actor:
         self.classes: set[bytes] = set()
         self.tasks: dict[int, Task] = {}
         self.clock = None if timeout is None else StallClock(timeout)
+        self.abandoned_clock, self.unstarted_clock = StallClock(ABANDONED_SECONDS), StallClock(_ROOM_SECONDS)
         self.asked = False
         self.seen: tuple[int, tuple[int, ...]] | None = None
 
 
 class RayDispatcher(Dispatcher):
-    """When an actor is lost, its tasks become suspects: each runs again alone, and reports its beacon to a store."""
+    """Sends tasks to actors, and sends them again when an actor is lost.
+
+    A lost actor cannot say which item it was at. So each of its tasks becomes a suspect, which runs again alone and
+    copies its beacon to a `BeaconStore`. If that actor is lost too, the store names the item.
+    """
 
     def __init__(
         self,
@@ -55,12 +62,14 @@ class RayDispatcher(Dispatcher):
         self._events: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._actors: dict[int, _Actor] = {}
         self._stored: dict[int, Any] = {}
-        self._suspects: set[int] = set()
         self._beacon_store: Any = None
         self._last_had_actor = self._looked = time.monotonic()
 
     def wake(self) -> None:
         self._events.put(None)
+
+    def usable_workers(self) -> list[int]:
+        return [actor.worker_id for actor in list(self._actors.values()) if actor.started]
 
     def _serve(self) -> None:
         while not self._stopping:
@@ -70,7 +79,7 @@ class RayDispatcher(Dispatcher):
             self._adjust_actors()
             self._dispatch()
             self._inspect()
-            busy = self._queue or any(actor.tasks for actor in self._actors.values())
+            busy = any(self._queues.values()) or any(actor.tasks for actor in self._actors.values())
             with contextlib.suppress(Empty):
                 event = self._events.get(timeout=look_interval(self._timeout) if busy else None)
                 if event is not None and self._ray.is_initialized():
@@ -117,23 +126,29 @@ class RayDispatcher(Dispatcher):
         self._expect(actor, actor.handle.load.remote(shipment.number, self._stored[shipment.number]), loaded)
 
     def _dispatch(self) -> None:
-        while (task := self._oldest()) is not None:
-            if (parcel := task.payload) is None:
-                continue
-            able = [actor for actor in self._actors.values() if self._has_room(actor, task)]
-            if not able:
-                return
-            actor = min(able, key=lambda actor: len(actor.tasks))
-            # Ray may reorder calls, so definitions go with each task until one that carried them is answered.
-            classes = {token: data for token, data in task.classes.items() if token not in actor.classes}
-            store = self._get_beacon_store() if task.order in self._suspects else None
-            reply = actor.handle.run.remote(task.order, task.number, as_array(parcel.tobytes()), classes, store)
-            actor.tasks[task.order] = task
-            self._sent()
-            self._expect(actor, reply, functools.partial(self._answer, actor, task.order))
+        for worker_id in (*range(self.size), None):
+            while (task := self._oldest(worker_id)) is not None:
+                able = [actor for actor in self._actors.values() if self._has_room(actor, task)]
+                if not able:
+                    break
+                self._give(min(able, key=lambda actor: len(actor.tasks)), task)
+
+    def _give(self, actor: _Actor, task: Task) -> None:
+        self._sent(task)
+        if (parcel := task.payload) is None:
+            return
+        # Ray may reorder calls, so definitions go with each task until one that carried them is answered.
+        classes = {token: data for token, data in task.classes.items() if token not in actor.classes}
+        store = self._get_beacon_store() if task.suspect else None
+        reply = actor.handle.run.remote(task.order, task.number, as_array(parcel.tobytes()), classes, store)
+        actor.tasks[task.order] = task
+        self._expect(actor, reply, functools.partial(self._answer, actor, task.order))
 
     def _has_room(self, actor: _Actor, task: Task) -> bool:
-        alone = not self._suspects.isdisjoint([task.order, *actor.tasks])
+        if task.worker not in (None, actor.worker_id):
+            return False
+        # Pinned tasks have to run in order, which Ray promises only if they are sent one at a time.
+        alone = any(each.suspect or each.worker is not None for each in (task, *actor.tasks.values()))
         ready = actor.worker_id < self.size and actor.loading is None and task.number in actor.jobs
         return ready and len(actor.tasks) < (1 if alone else DEPTH)
 
@@ -148,10 +163,9 @@ class RayDispatcher(Dispatcher):
     def _answer(self, actor: _Actor, order: int, reply: Reply) -> None:
         task = actor.tasks.pop(order)
         self._served = True
-        self._suspects.discard(order)
         actor.classes.update(task.classes)
-        if reply.draws is not None:
-            self._warn(task, "draws", reply.draws)
+        for notice in reply.notices:
+            self._notice(task, *notice)
         data = memoryview(reply.data)
         task.answer(reply.succeeded, lambda: unpack(data, copy=True), reply.seconds, len(data))
 
@@ -164,7 +178,7 @@ class RayDispatcher(Dispatcher):
 
     def _inspect(self) -> None:
         now = time.monotonic()
-        if not self._queue or any(actor.started for actor in self._actors.values()):
+        if not any(self._queues.values()) or any(actor.started for actor in self._actors.values()):
             self._last_had_actor = now
         elif now - self._last_had_actor > self._startup_timeout:
             raise TimeoutError(
@@ -174,8 +188,19 @@ class RayDispatcher(Dispatcher):
         if now - self._looked >= look_interval(self._timeout):
             self._looked = now
             for actor in list(self._actors.values()):
-                if actor.tasks and actor.loading is None:
+                self._check_pinned(actor)
+                if actor.tasks and actor.loading is None and self._actors.get(actor.worker_id) is actor:
                     self._check_progress(actor)
+
+    def _check_pinned(self, actor: _Actor) -> None:
+        """Keep pinned tasks from waiting for an actor that the cluster has no room for, or that is stuck."""
+        waiting = self._oldest(actor.worker_id)
+        if actor.unstarted_clock.lasts((not actor.started and bool(self.usable_workers())) or None) and waiting:
+            waiting.fail(WorkerGone("found no room on the cluster"))
+        cancelled = (task for task in actor.tasks.values() if task.cancelled and task.worker is not None)
+        if actor.abandoned_clock.lasts(next(cancelled, None)):
+            self._retry(actor.tasks.values(), "was busy with a pass that had been closed")
+            self._remove(actor)
 
     def _check_progress(self, actor: _Actor) -> None:
         if actor.clock is None:
@@ -189,7 +214,7 @@ class RayDispatcher(Dispatcher):
             if actor.asked:
                 lost.element = None  # it may have moved on since its last answer
             actor.tasks[order].fail(lost)
-            self._replace(actor)
+            self._replace(actor, "timed out")
         elif not actor.asked:
             self._ask(actor)
 
@@ -197,20 +222,19 @@ class RayDispatcher(Dispatcher):
         if not actor.tasks and (not actor.started or actor.loading is not None):
             self._count_false_start(actor.worker_id, actor.loading, str(error).strip().rpartition("\n")[2])
         for order, task in actor.tasks.items():
-            if order in self._suspects:
+            if task.suspect:
                 task.blame(self._last_beacon(order), type(error).__name__, unplaced=1)
-            self._suspects.add(order)
-        self._replace(actor)
+            task.suspect = True
+        self._replace(actor, type(error).__name__)
 
     def _last_beacon(self, order: int) -> tuple[int, ...]:
         with contextlib.suppress(self._ray.exceptions.RayError):
             return tuple(self._ray.get(self._beacon_store.recall.remote(order), timeout=_RECALL_SECONDS))
         return UNSET
 
-    def _replace(self, actor: _Actor) -> None:
+    def _replace(self, actor: _Actor, cause: str) -> None:
         self._on_restart()
-        for task in actor.tasks.values():
-            self._enqueue(task)
+        self._retry(actor.tasks.values(), cause)
         self._remove(actor)
         self.wake()
 

@@ -46,7 +46,7 @@ class _Child:
         self._channel = Channel(socket.socket(fileno=connection), self._page.result_slots, self._page.payload_slots)
         self._channel.on_shortage = lambda detail: self._notify("memory", detail)
         self._channel.socket.setblocking(True)
-        self._server = Server(self._page.timed, lambda detail: self._notify("draws", detail))
+        self._server = Server(self._page.timed, self._notify)
         self._permits = permits
         self._permit = 0
         self._inherited = inherited
@@ -86,5 +86,5 @@ class _Child:
             self._channel.send(Kind.RESULT if succeeded else Kind.ERROR, message.serial, parcel, seconds)
             self._page.task[0] = 0
 
-    def _notify(self, topic: str, detail: str) -> None:
+    def _notify(self, topic: str, detail: Any) -> None:
         self._channel.send(Kind.NOTICE, self._permit, Parcel((topic, detail), reply=True))

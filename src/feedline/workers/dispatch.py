@@ -7,16 +7,20 @@ import heapq
 import os
 import threading
 import warnings
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from feedline.core import events
 from feedline.core.errors import WorkerError
-from feedline.workers.pool import MAX_DEATHS, Job, Lost
+from feedline.workers.pool import MAX_DEATHS, Job, Lost, WorkerGone
 from feedline.workers.tickets import Promise
 
 #: One task to work on and one to go on with, so that a worker never waits for the caller's GIL.
 DEPTH = 2
+
+#: How long a worker may go on with a pinned task that was cancelled. Later tasks cannot get round it.
+ABANDONED_SECONDS = 2.0
 
 _STOP_SECONDS = 3.0
 # Once workers have served, one that dies while starting is more likely a victim than broken.
@@ -43,14 +47,20 @@ class Shipment(NamedTuple):
 
 
 class Task(Promise):
-    """A ticket whose payload is a parcel. Its result is unpickled by the thread that asks for it."""
+    """A ticket whose payload is a parcel. Its result is unpickled by the thread that asks for it.
 
-    __slots__ = ("_on_cancel", "_value", "classes", "deaths", "number", "order", "warnings")
+    A task with a `worker` is *pinned*: it needs what that worker remembers, so it is never sent to another one.
+    """
+
+    __slots__ = ("_on_cancel", "_value", "classes", "deaths", "number", "order", "suspect", "warnings", "worker")
 
     def __init__(self, shipment: Shipment, order: int, on_cancel: Callable[[], None] | None) -> None:
         super().__init__(shipment.job, None, os.getpid())
         self.number = shipment.number
         self.order = order
+        self.worker: int | None = None
+        #: It has lost a worker before, so its beacon is worth keeping even where that is slow.
+        self.suspect = False
         #: The definitions that a worker needs before it can unpickle the payload, by token.
         self.classes: dict[bytes, bytes] = {}
         self.deaths: Counter[tuple[int, ...]] = Counter()
@@ -65,6 +75,8 @@ class Task(Promise):
     def blame(self, beacon: Iterable[int], cause: str, unplaced: int = 0) -> None:
         """Count a death at a place. `unplaced` earlier ones, whose place is unknown, count as if they were there."""
         place = tuple(beacon)
+        if self.worker is not None:
+            return self.fail(WorkerGone(cause, place))
         self.deaths[place[:2]] += 1
         if self.deaths[place[:2]] + unplaced >= MAX_DEATHS:
             self.fail(Lost.at(place, f"killed its worker {MAX_DEATHS} times (last: {cause})"))
@@ -103,7 +115,8 @@ class Dispatcher(abc.ABC):
         self._on_restart = on_restart
         self._stopping = self._served = False
         self._arrivals: deque[Task] = deque()
-        self._queue: list[tuple[int, Task]] = []
+        #: A heap for each worker's pinned tasks, and under `None` one for the tasks that any worker may run.
+        self._queues: defaultdict[int | None, list[tuple[int, Task]]] = defaultdict(list)
         self._false_starts: Counter[int] = Counter()
         self._broken: dict[int | None, str] = {}  # by job number; `None` is every job
         self._warned: set[str] = set()
@@ -123,6 +136,10 @@ class Dispatcher(abc.ABC):
     @abc.abstractmethod
     def _shut_down(self) -> None:
         """Refuse the tasks that workers hold, and end the workers."""
+
+    def usable_workers(self) -> list[int]:
+        """The workers that a task can be pinned to. Safe on any thread."""
+        return list(range(self.size))
 
     def put(self, task: Task) -> None:
         self._arrivals.append(task)
@@ -146,29 +163,43 @@ class Dispatcher(abc.ABC):
             self._broken[None] = f"The pool of workers failed: {type(error).__name__}: {error}"
         finally:
             self._stopping = True
-            while (task := self._oldest()) is not None:
-                self._refuse(task)
+            self._take_arrivals()
+            for queue in self._queues.values():
+                for _, task in queue:
+                    self._refuse(task)
             self._shut_down()
 
     def _enqueue(self, task: Task | None) -> None:
         if task is not None:
-            heapq.heappush(self._queue, (task.order, task))
+            heapq.heappush(self._queues[task.worker], (task.order, task))
 
-    def _oldest(self) -> Task | None:
-        """The next task to send. It stays in the queue until `_sent`."""
+    def _retry(self, tasks: Iterable[Task], cause: str) -> None:
+        """Queue the tasks of a lost worker again, and fail those that were pinned to it."""
+        for task in tasks:
+            if task.worker is None:
+                self._enqueue(task)
+            else:
+                task.fail(WorkerGone(cause))
+
+    def _take_arrivals(self) -> None:
         for _ in range(len(self._arrivals)):
             self._enqueue(self._arrivals.popleft())
-        while self._queue:
-            task = self._queue[0][1]
+
+    def _oldest(self, worker_id: int | None = None) -> Task | None:
+        """The next task to send to any worker, or that is pinned to one. It stays in its queue until `_sent`."""
+        self._take_arrivals()
+        queue = self._queues[worker_id]
+        while queue:
+            task = queue[0][1]
             if not task.done():
                 if None not in self._broken and task.number not in self._broken:
                     return task
                 self._refuse(task)
-            self._sent()
+            self._sent(task)
         return None
 
-    def _sent(self) -> None:
-        heapq.heappop(self._queue)
+    def _sent(self, task: Task) -> None:
+        heapq.heappop(self._queues[task.worker])
 
     def _sound_shipments(self) -> list[Shipment]:
         return [shipment for shipment in self.shipments if shipment.number not in self._broken]
@@ -178,6 +209,14 @@ class Dispatcher(abc.ABC):
             task.cancel()
         else:
             task.fail(WorkerError(problem))
+
+    def _notice(self, task: Task, topic: str, detail: Any) -> None:
+        """Act on what a worker has to say beside a task's result."""
+        if topic == "retries":
+            for _ in range(detail):
+                events.count(topic)
+        else:
+            self._warn(task, topic, detail)
 
     def _warn(self, task: Task, topic: str, detail: str) -> None:
         if topic not in self._warned:

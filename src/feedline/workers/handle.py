@@ -10,13 +10,15 @@ from collections import deque
 
 from feedline.workers import definitions, memory
 from feedline.workers.channel import Channel, Kind, Page, grant_permit, take_permit
-from feedline.workers.dispatch import Shipment, Task
+from feedline.workers.dispatch import ABANDONED_SECONDS, Shipment, Task
 from feedline.workers.launch import Process
 from feedline.workers.pickling import Parcel
 from feedline.workers.pool import UNSET, Lost
 from feedline.workers.stalls import StallClock
 
 _SOCKET_BUFFER = 1 << 20
+# A scheduler that suspends a job stops and continues its processes within moments of each other.
+_STOPPED_SECONDS = 30.0
 
 
 class WorkerHandle:
@@ -37,6 +39,8 @@ class WorkerHandle:
         self._jobs: set[int] = set()
         self._serial = 0
         self._clock = None if timeout is None else StallClock(timeout)
+        self._stopped_clock = StallClock(min(timeout or _STOPPED_SECONDS, _STOPPED_SECONDS))
+        self._abandoned_clock = StallClock(ABANDONED_SECONDS)
         self._launch()
         self.channel.send(Kind.SETUP, 0, Parcel((sys.argv, worker_id, size), reply=False))
 
@@ -96,6 +100,15 @@ class WorkerHandle:
             return None
         lost = self._clock.look(serial, self.page.beacon)
         return None if lost is None else (self.tasks[serial], lost)
+
+    def stays_stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP has held the process for too long, whatever it was doing."""
+        return self._stopped_clock.lasts(self.process.stopped or None)
+
+    def abandoned(self) -> bool:
+        """Whether it has gone on for too long with a pinned task that was cancelled."""
+        task = self.tasks.get(self.page.task[0])
+        return self._abandoned_clock.lasts(task if task and task.cancelled and task.worker is not None else None)
 
     def hang_up(self) -> None:
         """Let an idle worker leave in good order, and kill any other."""

@@ -32,9 +32,11 @@ class Process:
         self._popen = _spawn(fds) if inherited is None else None
         self.pid = self._popen.pid if self._popen is not None else _fork(fds, inherited)
         self._status: int | None = None
+        #: Whether a signal has stopped it, as of the last call of `has_ended`.
+        self.stopped = False
 
     def has_ended(self) -> bool:
-        self._reap(os.WNOHANG)
+        self._reap(os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         return self._status is not None
 
     def _reap(self, options: int) -> None:
@@ -44,7 +46,9 @@ class Process:
             pid, status = os.waitpid(self.pid, options)
         except ChildProcessError:  # the application reaps all children itself
             pid, status = self.pid, 0
-        if pid:
+        if pid and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
+            self.stopped = os.WIFSTOPPED(status)
+        elif pid:
             self._status = os.waitstatus_to_exitcode(status)
             if self._popen is not None:
                 self._popen.returncode = self._status

@@ -11,6 +11,9 @@ MAX_DEATHS = 3
 #: A beacon's value until the job's function writes to it.
 UNSET = (-1, -1, -1)
 
+#: The step that a job writes to its beacon while it does work of its own, which `timeout` does not cover.
+UNTIMED = -2
+
 
 class Job:
     """A function `fn(payload, beacon)` that each worker receives once. Jobs are compared by identity.
@@ -69,6 +72,15 @@ class Lost(Exception):
     @classmethod
     def in_transit(cls, what: str, error: BaseException) -> Lost:
         return cls(None, -1, -1, f"{what} ({type(error).__name__}: {error})", unsendable=True)
+
+
+class WorkerGone(Exception):
+    """The one worker that could run a payload has died. `place` is its beacon, if it was at work on this payload."""
+
+    def __init__(self, cause: str, place: tuple[int, ...] | None = None) -> None:
+        super().__init__(cause, place)
+        self.cause = cause
+        self.place = place
 
 
 class Cancelled(Exception):

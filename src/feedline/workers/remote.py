@@ -59,13 +59,18 @@ class RemotePool(abc.ABC):
                 weakref.finalize(self, self._dispatcher.stop)
             self._dispatcher.wake()
 
-    def submit(self, job: Job, payload: Any) -> Ticket:
+    def usable_workers(self) -> list[int]:
+        return (self._dispatcher and self._dispatcher.usable_workers()) or list(range(self.size))
+
+    def submit(self, job: Job, payload: Any, worker: int | None = None, *, suspect: bool = False) -> Ticket:
+        """With `worker`, that one alone runs it, after its earlier payloads. If it dies, that is `WorkerGone`."""
         from feedline.workers.pickling import Parcel
 
         if job not in self._by_job or self._dispatcher is None or self._dispatcher.pid != os.getpid():
             self.start([job])
         dispatcher = self._dispatcher
         task = Task(self._by_job[job], next(self._order), None if dispatcher is None else dispatcher.wake)
+        task.worker, task.suspect = worker, suspect
         if dispatcher is None or self._closed:
             task.cancel()
             return task

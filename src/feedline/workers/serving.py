@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from feedline.core import events
 from feedline.workers.failures import Caught
 from feedline.workers.global_seeds import DrawDetector, seed_globals
 from feedline.workers.pickling import Parcel, loads_definition
@@ -52,12 +53,18 @@ class _Loaded:
 
 
 class Server:
-    """A worker's jobs. `timed[0]` is 1 while one runs. `on_draws` is called once if one uses a global generator."""
+    """A worker's jobs. `timed[0]` is 1 while one runs.
 
-    def __init__(self, timed: Any, on_draws: Callable[[str], None]) -> None:
+    `notify(topic, detail)` tells the caller of "retries" of network requests, and once of "draws" from a global random
+    generator.
+    """
+
+    def __init__(self, timed: Any, notify: Callable[[str, Any], None]) -> None:
         seed_globals(int.from_bytes(os.urandom(8)))
         self._timed = timed
-        self._on_draws: Callable[[str], None] | None = on_draws
+        self._notify = notify
+        self._told_of_draws = False
+        self._retries = events.counted("retries")
         self._jobs: dict[int, _Loaded] = {}
         self._failure: BaseException | None = None
 
@@ -89,6 +96,9 @@ class Server:
         except BaseException as error:
             return False, Parcel(Caught(error), reply=True), 0.0
         finally:
+            if more := events.counted("retries") - self._retries:
+                self._retries += more
+                self._notify("retries", more)
             flush_output()
 
     def _call(self, number: int, unpack: Callable[[], Any], beacon: Any) -> tuple[Any, float]:
@@ -102,7 +112,9 @@ class Server:
             raise Lost.in_transit("cannot be unpickled in a worker", error) from None
         job.tasks += 1
         due = job.tasks <= _WATCHED_TASKS or job.tasks % _WATCHED_TASKS == 0
-        detector = DrawDetector() if due and self._on_draws and not getattr(fn, "seeds_globals", False) else None
+        detector = (
+            DrawDetector() if due and not self._told_of_draws and not getattr(fn, "seeds_globals", False) else None
+        )
         self._timed[0] = 1
         began = time.perf_counter()
         try:
@@ -111,7 +123,7 @@ class Server:
             seconds = time.perf_counter() - began
             self._timed[0] = 0
             beacon[0] = beacon[1] = beacon[2] = -1
-        if detector is not None and self._on_draws is not None and (drawn := detector.drawn()):
-            self._on_draws(" and ".join(drawn))
-            self._on_draws = None
+        if detector is not None and (drawn := detector.drawn()):
+            self._notify("draws", " and ".join(drawn))
+            self._told_of_draws = True
         return result, seconds

@@ -34,6 +34,7 @@ class Supervisor(Dispatcher):
         self._workers: dict[int, WorkerHandle] = {}
         self._ending: list[tuple[Process, float]] = []
         self._waiters: deque[threading.Event] = deque()
+        self._shortages: list[str] = []
         self._looked = 0.0
         self._wake_sender, self._wake_receiver = socket.socketpair()
         self._wake_sender.setblocking(False)
@@ -75,7 +76,7 @@ class Supervisor(Dispatcher):
                 worker = WorkerHandle(worker_id, self.size, shipments if self._fork else None, self._timeout)
                 self._workers[worker_id] = worker
                 worker.late = self._served
-                worker.channel.on_shortage = lambda detail: self._warn(self._queue[0][1], "memory", detail)
+                worker.channel.on_shortage = self._shortages.append
                 for shipment in shipments:
                     worker.load(shipment)
         for waiter in waiters:
@@ -94,19 +95,32 @@ class Supervisor(Dispatcher):
                     self._enqueue(task)
 
     def _dispatch(self) -> None:
+        self._take_arrivals()
+        for worker_id in [worker_id for worker_id, queue in self._queues.items() if queue and worker_id is not None]:
+            while (task := self._oldest(worker_id)) is not None and worker_id in self._workers:
+                if not self._give(self._workers[worker_id], task):
+                    break
         while (task := self._oldest()) is not None or self._rebalance():
-            if task is None or (parcel := task.payload) is None:
+            if task is None:
                 continue
             worker = min(
                 self._open_workers(), key=lambda worker: (len(worker.tasks), len(worker.loading)), default=None
             )
             if worker is None or len(worker.tasks) >= DEPTH:
                 return
-            worker.load(self.shipments[task.number - 1])
-            if not worker.leaving and worker.give(task, parcel):
-                self._sent()
-            else:
+            self._give(worker, task)
+
+    def _give(self, worker: WorkerHandle, task: Task) -> bool:
+        """Send the oldest task of its queue. It fails for a forked worker that has to make way for a newer one."""
+        worker.load(self.shipments[task.number - 1])
+        if (parcel := task.payload) is not None and (worker.leaving or not worker.give(task, parcel)):
+            if task.worker is None or not worker.tasks:
                 self.wake()
+            return False
+        self._sent(task)
+        while self._shortages:
+            self._warn(task, "memory", self._shortages.pop())
+        return True
 
     def _open_workers(self) -> list[WorkerHandle]:
         return [
@@ -116,12 +130,17 @@ class Supervisor(Dispatcher):
         ]
 
     def _rebalance(self) -> bool:
-        """When a worker has run dry, take back a task that waits behind another's slow one."""
+        """When a worker has run dry, take back a task that waits behind another's slow task or slow start."""
         if any(not worker.tasks and not worker.loading for worker in self._open_workers()):
-            crowded = [worker for worker in self._workers.values() if len(worker.tasks) > 1]
+            crowded = [
+                worker
+                for worker in self._workers.values()
+                if len(worker.tasks) > (0 if worker.loading else 1)
+                and all(task.worker is None for task in worker.tasks.values())
+            ]
             for worker in sorted(crowded, key=lambda worker: min(task.order for task in worker.tasks.values())):
                 self._enqueue(worker.take_back())
-                if self._queue:
+                if self._queues[None]:
                     return True
         return False
 
@@ -150,7 +169,7 @@ class Supervisor(Dispatcher):
             if not worker.loading:
                 del self._false_starts[worker.worker_id]
         elif message.kind == Kind.NOTICE:
-            self._warn(worker.tasks[message.serial], *message.value())
+            self._notice(worker.tasks[message.serial], *message.value())
         else:
             self._served = True
             task = worker.tasks.pop(message.serial)
@@ -164,8 +183,15 @@ class Supervisor(Dispatcher):
         for worker in list(self._workers.values()):
             if worker.process.has_ended():  # a process that it forked may keep its socket open
                 self._replace(worker)
+            elif worker.stays_stopped():
+                worker.process.kill()
+                self._replace(worker)
             elif (stall := worker.stalled()) is not None:
                 self._replace(worker, stall)
+            elif worker.abandoned():
+                worker.process.kill()
+                self._retry(worker.tasks.values(), "was busy with a pass that had been closed")
+                self._remove(worker)
         for process, deadline in self._ending:
             if now > deadline:
                 process.kill()
@@ -188,8 +214,7 @@ class Supervisor(Dispatcher):
             self._count_false_start(worker.worker_id, worker.loading[0], cause)
         elif (task := running or next(iter(worker.tasks.values()), None)) is not None:
             task.blame(worker.page.beacon, cause)
-        for task in worker.tasks.values():
-            self._enqueue(task)
+        self._retry(worker.tasks.values(), cause)
         self._remove(worker)
 
     def _shut_down(self) -> None:
