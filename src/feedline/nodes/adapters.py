@@ -6,21 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from feedline.core import checks
+from feedline.core import checks, portable
 from feedline.core.errors import StateError
 from feedline.core.stream import drain
-from feedline.nodes.base import VERSION, BaseNode, State, Stateful, T, fields
+from feedline.nodes.base import VERSION, BaseNode, State, T, fields
 from feedline.nodes.planned import PlannedNode, Planner
 from feedline.nodes.source import resetting_for
 from feedline.nodes.transforms import Mapper, ParallelMapper
 from feedline.pipe import Pipe
 from feedline.pipe.base import PipeBase
 from feedline.pipe.sources import items
-from feedline.stages.sources import state_loses_records
-
-
-def _keeps_state(iterable: object) -> bool:
-    return isinstance(iterable, Stateful) and not state_loses_records(iterable)
+from feedline.stages.sources.own_state import NO_STATE, iterate_from, resumes_by_state, stepping
 
 
 class _Iterable(BaseNode[T]):
@@ -34,12 +30,12 @@ class _Iterable(BaseNode[T]):
     def reset(self, initial_state: State | None = None) -> None:
         super().reset(initial_state)
         self._num_yielded = passed = 0
+        own = NO_STATE
         if initial_state is not None:
             self._num_yielded = passed = fields(self, initial_state, num_yielded=int)[0]
-            if _keeps_state(self._iterable):
-                self._iterable.load_state_dict(*fields(self, initial_state, iterable=object))
-                passed = 0
-        self._iterator = iter(self._iterable)
+            if resumes_by_state(self._iterable):
+                own, passed = portable.pack(*fields(self, initial_state, iterable=object)), 0
+        self._iterator = stepping(iterate_from(self._iterable, own))
         if (found := drain(self._iterator, passed)) < passed:
             raise StateError(
                 f"The state is after item {passed:,}, and the {type(self._iterable).__name__} has only {found:,}.\n"
@@ -52,7 +48,7 @@ class _Iterable(BaseNode[T]):
         return item
 
     def get_state(self) -> State:
-        own = {"iterable": self._iterable.state_dict()} if _keeps_state(self._iterable) else {}
+        own = {"iterable": self._iterable.state_dict()} if resumes_by_state(self._iterable) else {}
         return {"feedline": VERSION, "num_yielded": self._num_yielded, **own}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,8 +75,11 @@ class IterableWrapper(PlannedNode[T]):
             return items(data)
         if plan.native:
             return items(data, indexed=False)
+        if resumes_by_state(data):
+            # One that is told its epoch starts each of them afresh. Any other may go on from where it stopped.
+            return plan(_Iterable(data)) if hasattr(data, "set_epoch") else plan.putting_back(_Iterable(data))
         # Behind a function, so that the program stays in charge of the iterable's `set_epoch`.
-        return plan(_Iterable(data)) if _keeps_state(data) else items(partial(iter, data))
+        return items(partial(iter, data))
 
 
 class SamplerWrapper(_Iterable[T]):

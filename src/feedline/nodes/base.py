@@ -61,6 +61,14 @@ class BaseNode(Iterator[T]):
         """Return what `reset` needs to go on after the last item. Callers use `state_dict`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_state().")
 
+    def shutdown(self) -> None:
+        """End the threads and processes of this node and of its sources. A later `reset` starts them again.
+
+        This passes the call on to the attribute `source`. A node that holds anything else overrides it.
+        """
+        if isinstance(source := getattr(self, "source", None), BaseNode):
+            source.shutdown()
+
     def state_dict(self) -> State:
         if not self.__has_been_reset:
             self.__first_reset()

@@ -63,6 +63,12 @@ class Loader(Generic[T]):
         fields(self, state_dict, root=object, num_yielded=int)
         self._loaded, self._unclaimed = state_dict, False
 
+    def shutdown(self) -> None:
+        """End the pass and all its threads and processes. The state can still be read, and a later pass starts anew."""
+        if self._unclaimed:
+            self._loaded, self._unclaimed = self._iterator.get_state(), False
+        self.root.shutdown()
+
 
 class _Iterator(BaseNode[T]):
     def __init__(self, root: BaseNode[T]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.core import checks, seeds
-from feedline.nodes.base import T
+from feedline.nodes.base import BaseNode, T
 from feedline.nodes.planned import PlannedNode, Planner, Source, check_source
 from feedline.pipe import Pipe
 from feedline.pipe.merging import mix
@@ -68,6 +68,12 @@ class MultiNodeWeightedSampler(PlannedNode[T]):
         pipes = {name: plan(node) for name, node in self.source_nodes.items()}
         seed = seeds.key(self.seed, 0 if plan.same_on_all_ranks else self.rank) >> 16
         return mix(pipes, weights=self.weights, stop=_STOPS[self.stop_criteria], seed=seed)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        for node in self.source_nodes.values():
+            if isinstance(node, BaseNode):
+                node.shutdown()
 
 
 def _place() -> tuple[int, int]:

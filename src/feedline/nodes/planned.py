@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline.core import seeds
+from feedline.core import events, seeds
 from feedline.loader import Loader
 from feedline.nodes.base import VERSION, BaseNode, State, T, fields
 from feedline.nodes.source import NodeSource, resetting_for
+from feedline.nodes.unread import Unread
 from feedline.pipe import Pipe
 from feedline.pipe.base import PipeBase, stage_of
 from feedline.run.driver import Run
@@ -26,7 +27,7 @@ def check_source(name: str, source: Any) -> Any:
 
 
 class Planner:
-    """LaneRoundRobin the sources of a node into pipes."""
+    """Turns the sources of a node into pipes."""
 
     def __init__(self, *, native: bool, nested: bool = False) -> None:
         self.native = native
@@ -35,6 +36,7 @@ class Planner:
         """A native loader may split the plan's items, which needs every rank to have the same."""
         self.unseeded = False
         """The plan has a `Shuffler` with no seed."""
+        self.unread: list[Unread] = []
 
     def __call__(self, source: Any) -> Pipe[Any]:
         if not isinstance(source, BaseNode):
@@ -43,6 +45,11 @@ class Planner:
             return source._plan(self)
         return Pipe(NodeSource(source, self.native))
 
+    def putting_back(self, node: BaseNode[T]) -> Pipe[T]:
+        """A pipe over a node that gets back, between epochs, the items that were read ahead from it."""
+        self.unread.append(Unread(node))
+        return Pipe(NodeSource(node, self.native, self.unread[-1]))
+
 
 class PlannedNode(BaseNode[T]):
     NUM_YIELDED_KEY = "num_yielded"
@@ -50,6 +57,7 @@ class PlannedNode(BaseNode[T]):
     _loader: Loader[T] | None = None
     _run: Run[T] | None = None
     _epoch = 0
+    _unread: Sequence[Unread] = ()
     _items: Iterator[T]
     _ended = _nested = False
 
@@ -71,6 +79,7 @@ class PlannedNode(BaseNode[T]):
     def _new_loader(self) -> Loader[T]:
         planner = Planner(native=False, nested=self._nested)
         loader = Loader(self._own_plan(planner), rank=0, world_size=1)
+        self._unread = planner.unread
         if planner.unseeded:
             loader.load_state_dict(loader.state_dict() | {"seed": int.from_bytes(os.urandom(6), "little")})
         return loader
@@ -91,6 +100,11 @@ class PlannedNode(BaseNode[T]):
         else:
             loader.set_epoch(sum(outer.passes))
             loader.load_state_dict(loader.state_dict() | {"seed": seeds.draw(outer.key(whole=True), 0) >> 16})
+        for unread in self._unread:
+            # A reset by a stage that is itself reading ahead, such as a `Cycler`'s, leaves no item behind.
+            if initial_state is None and events.reading.effects is None:
+                unread.put_back()
+            unread.clear()
         self._epoch, self._ended = loader.epoch, False
         self._run = self._items = run = iter(loader)
         # Opens the plan, which resets the sources and gives the state a position that holds theirs.
@@ -110,6 +124,11 @@ class PlannedNode(BaseNode[T]):
 
     __next__ = next
 
+    def shutdown(self) -> None:
+        if self._loader is not None:
+            self._loader.close()
+        super().shutdown()
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "next" in vars(cls) and "__next__" not in vars(cls):
@@ -122,6 +141,5 @@ class PlannedNode(BaseNode[T]):
         return {"feedline": VERSION, "pipe": self._run.state_dict(), "num_yielded": self._run._driver.count}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_loader", "_run", "_items", "_ended")
-        }
+        running = ("_loader", "_run", "_items", "_ended", "_unread")
+        return {name: value for name, value in vars(self).items() if name not in running}

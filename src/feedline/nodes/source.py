@@ -8,31 +8,31 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import repeat, starmap
-from time import perf_counter
 from typing import Any
 
 from feedline.core import portable
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
-from feedline.core.stage import Stage
+from feedline.core.stage import Stage, Trait
 from feedline.core.stream import Cursor, drain
+from feedline.nodes.unread import Unread
+from feedline.stages.sources.own_state import Snapshots, state_of
 
 resetting_for: ContextVar[Context | None] = ContextVar("resetting_for", default=None)
 """While a native loader resets a node: the nodes under it take their seed and epoch from here, as on every rank."""
 
-_CHEAP_SECONDS = 50e-6
 _MOST_BEHIND = 1000
-"""A slow `state_dict` gets a tenth of the time, unless a restore would then have to read more items than this."""
+"""However slow a node's `state_dict` is, a restore reads no more items again than this."""
 
 
-class _Turn:
-    """Held by whoever is reading the node itself."""
+class _InUse:
+    """Held by whoever is reading the node itself. A copy of the plan has a copy of the node, so it starts free."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Turn, ()
+        return _InUse, ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,9 +40,15 @@ class NodeSource(Stage):
     source: Any
     follows_epochs: bool
     """Whether the run says which epoch it is. Otherwise the node counts its own passes."""
-    turn: _Turn = field(default_factory=_Turn)
+    unread: Unread | None = None
+    """For a node whose next epoch may start where this one stops."""
+    in_use: _InUse = field(default_factory=_InUse)
 
     name = "node"
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.USER_SOURCE
 
     @property
     def label(self) -> str:
@@ -58,18 +64,17 @@ class _Reading:
 
     def __init__(self, stage: NodeSource, ctx: Context, mark: Any) -> None:
         self._stage, self._ctx = stage, ctx
-        self._state: Any = None
-        self._behind, self._ended = 0, False
+        self._saved = Snapshots()
+        self._read, self._ended = 0, False
         if mark is not None:
-            self._state, self._behind, self._ended = mark["state"], int(mark["behind"]), bool(mark["ended"])
+            self._saved.state, self._read, self._ended = mark["state"], int(mark["behind"]), bool(mark["ended"])
             ctx.on_restore(self._restore)
-        self._next_save = 0.0
         self._started = False
         self._node = self._claim()
 
     def _claim(self) -> Any:
         """The node, or a copy if another lane has it. `None` if it can't be copied, which matters only on reading."""
-        if (lock := self._stage.turn.lock).acquire(blocking=False):
+        if (lock := self._stage.in_use.lock).acquire(blocking=False):
             self._ctx.on_close(lock.release)
             return self._stage.source
         try:
@@ -92,7 +97,9 @@ class _Reading:
         finally:
             resetting_for.reset(token)
         if state is None:
-            self._state = portable.pack(self._node.state_dict())
+            self._saved.state = state_of(self._node)
+        if self._stage.unread is not None:
+            self._stage.unread.note(self._saved.state, self._read)
 
     def _node_items(self) -> Iterator[Any]:
         """The node has been reset, so the base class's `__next__` would only cost a call."""
@@ -101,9 +108,9 @@ class _Reading:
         return starmap(node.next if plain else node.__next__, repeat(()))
 
     def _restore(self) -> None:
-        self._start(portable.unpack(self._state))
+        self._start(portable.unpack(self._saved.state))
         # The end is met again, since many nodes rewind there.
-        if drain(self._node_items(), self._behind + self._ended) != self._behind:
+        if drain(self._node_items(), self._read + self._ended) != self._read:
             raise self._ctx.diverged("it does not end where it did")
 
     def items(self) -> Iterator[Any]:
@@ -112,9 +119,14 @@ class _Reading:
         try:
             if not self._started:
                 self._start(None)
+            unread = self._stage.unread
             for item in self._node_items():
-                self._behind += 1
+                self._read += 1
+                if unread is not None:
+                    unread.count_item()
                 yield item
+            if unread is not None:
+                unread.count_item()
         except Exception as error:
             error.add_note(f"In {self._stage.label}.")
             raise
@@ -123,9 +135,9 @@ class _Reading:
     def mark(self) -> dict[str, Any]:
         if not self._started:
             self._start(None)
-        began = perf_counter()
-        if self._behind and not self._ended and (began >= self._next_save or self._behind >= _MOST_BEHIND):
-            self._state, self._behind = portable.pack(self._node.state_dict()), 0
-            cost = perf_counter() - began
-            self._next_save = began + 10 * cost if cost > _CHEAP_SECONDS else 0.0
-        return {"state": self._state, "behind": self._behind, "ended": self._ended}
+        saved, unread = self._saved, self._stage.unread
+        if not self._ended:
+            saved.update(self._node, self._read, always=self._read - saved.at >= _MOST_BEHIND)
+            if unread is not None:
+                unread.note(saved.state, self._read - saved.at)
+        return {"state": saved.state, "behind": self._read - saved.at, "ended": self._ended}
