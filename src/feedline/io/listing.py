@@ -7,7 +7,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -33,6 +33,9 @@ class Listing:
     def __str__(self) -> str:
         first = os.path.basename(redact(self.paths[0]))
         return first if len(self.paths) == 1 else f"{first} and {len(self.paths) - 1:,} more"
+
+    def between(self, start: int, stop: int) -> "Listing":
+        return replace(self, paths=self.paths[start:stop], sizes=self.sizes[start:stop])
 
     def shape(self) -> dict[str, Any]:
         """What a checkpoint holds of the listing."""

@@ -12,6 +12,7 @@ from feedline.core.errors import DataError, FeedlineError
 from feedline.io.compression import BrokenStream, decompress
 
 CHUNK_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 26
 NEXT_FILE = 'Pass on_error="skip" to go on with the next file.'
 NEXT_RECORD = 'Pass on_error="skip" to leave out such records.'
 
@@ -91,6 +92,19 @@ class Source:
         data = self.stream.read(count)
         self.stream.seek(0)
         return data
+
+    def read_exactly(self, count: int) -> bytes:
+        """Read `count` bytes, or raise `DataError` if the file ends before them."""
+        offset = self.stream.tell()
+        # A damaged length must not reserve memory for bytes that are not there, so a long read goes in pieces.
+        pieces, missing = [], count
+        while missing > 0 and (piece := self.stream.read(min(missing, _PIECE_BYTES))):
+            pieces.append(piece)
+            missing -= len(piece)
+        if missing:
+            self.check_end()
+            raise self.broken(f"is cut or damaged: it does not hold the {count:,} bytes expected at byte {offset:,}")
+        return b"".join(pieces)
 
     def peek(self, count: int) -> bytes:
         """Return some of the next bytes, `count` at most, without using them up. Only the end gives none."""

@@ -1,9 +1,14 @@
-"""What a file format provides: its records in blocks, from a position, and where a file can be divided."""
+"""The interface between a file format and the reader stage.
+
+A format turns one open file into records, each with the offset from which it can be parsed again. The reader stage does
+the rest for every format: listing, URLs, unpacking, dividing files among lanes, skipping errors and resuming.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
+from feedline.core.buffers import size_of
 from feedline.core.errors import DataError, FeedlineError
 from feedline.io.compression import MAGIC_BYTES, compression_of
 from feedline.io.source import Source
@@ -12,6 +17,7 @@ MAX_TEXT_BYTES = 1 << 28
 MAX_MEMBER_BYTES = 1 << 30
 # A block's records should still be in the processor's cache when the consumer gets to them.
 BLOCK_BYTES = 1 << 16
+_RECORD_OVERHEAD_BYTES = 128
 
 FilePosition = tuple[int, int]
 """An offset (in bytes, or in rows or members where the format has a table of them), and the line there (0: unknown)."""
@@ -42,11 +48,86 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    """How to parse one kind of file. The fields are the reader's options."""
+    """How to parse one kind of file. The fields of a subclass are its reader's options.
 
+    A new format needs `parse`. It adds `boundary` so that lanes can share a file without each reading all of it, and
+    `blocks` in place of `parse` if a library parses many records in one call.
+    """
+
+    # An index is stored under the `repr` of its format, so a new field here or in a subclass needs `repr=False`.
     max_record_bytes: int = MAX_MEMBER_BYTES
 
-    offsets_are_bytes: ClassVar[bool] = True
+    unit: ClassVar[str] = "byte"
+    """What an offset counts: bytes of the unpacked file, or else something like "row" or "member"."""
+    one_record_per_file: ClassVar[bool] = False
+    """If so, the reader keeps the length and the index of its paths, and deals whole files to the lanes."""
+
+    def parse(self, source: Source, offset: int) -> Iterator[tuple[int, Any]]:
+        """Yield `(offset, record)` from `offset` on, which is 0, one that was yielded before, or a `boundary`.
+
+        Offsets must not fall. Records that can only be parsed together may share one. Yield `source.fault(...)` in
+        place of a bad record, and raise `source.broken(...)` where the rest of the file is lost.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs a method parse(source, offset).")
+
+    def boundary(self, source: Source, part: int, whole: int) -> int:
+        """Return the offset of a record that starts about `part / whole` into a seekable source, or else its end.
+
+        It must never fall as `part` grows. It may be a well-founded guess, since the lane that reads up to there
+        checks that it arrives at the same offset.
+        """
+        raise NotImplementedError
+
+    def shape(self) -> dict[str, Any]:
+        """The options that decide which records there are, as plain JSON, for a checkpoint to hold."""
+        return {}
+
+    def compression(self, head: bytes) -> str | None:
+        """Name the compression of a file that starts with `head`, or None to take the file as it is."""
+        return compression_of(head)
+
+    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
+        """Parse from `start` up to the offset `stop`. Raise `DataError` where the rest of the file is lost."""
+        offsets: list[int] = []
+        items: list[Any] = []
+        room = BLOCK_BYTES
+        try:
+            for offset, item in self._parse_between(source, start[0], stop):
+                # A restore parses from a block's first offset, so records that share one stay in one block.
+                if room <= 0 and offset != offsets[-1]:
+                    yield _block(offsets, items, self.unit, DataError in map(type, items))
+                    offsets, items, room = [], [], BLOCK_BYTES
+                offsets.append(offset)
+                items.append(item)
+                room -= size_of(item) + _RECORD_OVERHEAD_BYTES
+        except DataError:
+            if items:
+                yield _block(offsets, items, self.unit, DataError in map(type, items))
+            raise
+        if items:
+            yield _block(offsets, items, self.unit, DataError in map(type, items))
+
+    def _parse_between(self, source: Source, start: int, stop: int | None) -> Iterator[tuple[int, Any]]:
+        last = 0
+        for offset, item in self.parse(source, start):
+            if offset < last:
+                raise FeedlineError(
+                    f"{type(self).__name__}.parse gave the offset {offset:,} after {last:,} in {source.name}.\n"
+                    "Give offsets that never fall, counted from the start of the file."
+                )
+            if arrive(source, offset, stop):
+                return
+            if (last := offset) >= start:
+                yield offset, item
+        source.check_end()
+        if self.offsets_are_bytes:
+            check_end_is_boundary(source, stop)
+
+    # The rest is what the reader stage calls.
+
+    @property
+    def offsets_are_bytes(self) -> bool:
+        return self.unit == "byte"
 
     def open(self, file: BinaryIO, name: str, *, seekable: bool) -> Source:
         source = Source(file, name, seekable=seekable)
@@ -54,31 +135,13 @@ class Format:
             source.unpack(compression)
         return source
 
-    def compression(self, head: bytes) -> str | None:
-        return compression_of(head)
-
-    def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
-        """Parse from `start` up to the offset `stop`. Raise `DataError` where the rest of the file is lost."""
-        raise NotImplementedError
-
-    def boundary(self, source: Source, part: int, whole: int) -> int:
-        """Return the offset of a record that starts about `part / whole` into a seekable source.
-
-        It must never fall as `part` grows. It may be a well-founded guess: the lane before checks it by `arrive`.
-        """
-        raise NotImplementedError
-
     def can_divide(self, source: Source) -> bool:
         """Whether `boundary` works on this source."""
-        return source.seekable
+        return source.seekable and type(self).boundary is not Format.boundary
 
     def first_record(self, data: bytes, file: BinaryIO, name: str) -> Any:
         """Parse the record that starts `data`, a piece of `file`. Formats that can be indexed provide it."""
         raise NotImplementedError
-
-    def shape(self) -> dict[str, Any]:
-        """The options that decide which records there are, as plain JSON, for a checkpoint to hold."""
-        return {}
 
     def records(self, file: BinaryIO, name: str = "<stream>") -> Iterator[Any]:
         """Yield the records of an open binary stream, from where it stands, and raise at the first bad one."""
@@ -99,6 +162,12 @@ def arrive(source: Source, offset: int, stop: int | None) -> bool:
     return True
 
 
+def check_end_is_boundary(source: Source, stop: int | None) -> None:
+    """Call this at the end of the records: the next lane must not have found one more to start from."""
+    if stop is not None and stop < source.size():
+        raise false_boundary(source, stop)
+
+
 def false_boundary(source: Source, offset: int) -> FeedlineError:
     return FeedlineError(
         f"{source.name} cannot be divided among lanes at byte {offset:,}: what looks like the start of a record "
@@ -106,7 +175,7 @@ def false_boundary(source: Source, offset: int) -> FeedlineError:
     )
 
 
-def in_blocks(records: Iterator[tuple[int, int, Any]]) -> Iterator[Block]:
+def in_blocks(records: Iterator[tuple[int, int, Any]], unit: str = "byte") -> Iterator[Block]:
     """Gather `(offset, size, record)` into blocks. The records before a fault are handed on before it is raised."""
     while True:
         offsets: list[int] = []
@@ -121,12 +190,12 @@ def in_blocks(records: Iterator[tuple[int, int, Any]]) -> Iterator[Block]:
                     break
         except DataError:
             if items:
-                yield _block(offsets, items)
+                yield _block(offsets, items, unit, False)
             raise
         if not items:
             return
-        yield _block(offsets, items)
+        yield _block(offsets, items, unit, type(items[-1]) is DataError)
 
 
-def _block(offsets: list[int], items: list[Any]) -> Block:
-    return Block((offsets[0], 0), items, "byte", offsets.__getitem__, type(items[-1]) is DataError)
+def _block(offsets: list[int], items: list[Any], unit: str, damaged: bool) -> Block:
+    return Block((offsets[0], 0), items, unit, offsets.__getitem__, damaged)

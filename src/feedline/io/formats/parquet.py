@@ -22,7 +22,7 @@ class Parquet(Format):
     row_groups: tuple[int, ...] | None = None
     batch_size: int | None = None
 
-    offsets_are_bytes = False
+    unit = "row"
 
     def shape(self) -> dict[str, Any]:
         return {"row_groups": self.row_groups and list(self.row_groups), "batch_size": self.batch_size}

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
 from feedline.core.skips import log
-from feedline.io.formats.format import Block, FilePosition, Format, arrive, false_boundary, in_blocks
+from feedline.io.formats.format import Block, FilePosition, Format, arrive, check_end_is_boundary, in_blocks
 from feedline.io.formats.tar_members import HEADER_BYTES, CutMember, Member, members, members_near
 from feedline.io.source import Source
 
@@ -34,7 +34,7 @@ class Tar(Format):
                 return
             record = data if type(data) is DataError else (member_path(source.name, name), data)
             yield offset, size + HEADER_BYTES, record
-        _check_not_passed(source, stop)
+        check_end_is_boundary(source, stop)
 
     def boundary(self, source: Source, part: int, whole: int) -> int:
         size = source.size()
@@ -85,7 +85,7 @@ class WebDataset(Tar):
             yield first, total, sample
         if current is None and passed_over:
             log.warning("%s has no sample, only members such as %s. read_tar gives every file.", url, passed_over)
-        _check_not_passed(source, stop)
+        check_end_is_boundary(source, stop)
 
     def boundary(self, source: Source, part: int, whole: int) -> int:
         size = source.size()
@@ -96,12 +96,6 @@ class WebDataset(Tar):
                 return offset
             current = current or key
         return size
-
-
-def _check_not_passed(source: Source, stop: int | None) -> None:
-    """At the end of the archive, the next lane must not have found a member to start from."""
-    if stop is not None and stop < source.size():
-        raise false_boundary(source, stop)
 
 
 def split_name(name: str) -> tuple[str, str]:

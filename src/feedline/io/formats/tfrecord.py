@@ -1,10 +1,11 @@
 """TFRecord files: each record is a length, its checksum, the data and its checksum."""
 
+import io
 import re
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from feedline.core.extras import require
 from feedline.io.formats.example import example_parser
@@ -32,6 +33,9 @@ class TFRecord(Format):
 
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         return in_blocks(self._records(source, start[0], stop))
+
+    def first_record(self, data: bytes, file: BinaryIO, name: str) -> Any:
+        return next(self.records(io.BytesIO(data), name))
 
     def boundary(self, source: Source, part: int, whole: int) -> int:
         size = source.size()

@@ -16,11 +16,10 @@ class Whole(Format):
 
     decompress: bool = True
 
+    one_record_per_file = True
+
     def compression(self, head: bytes) -> str | None:
         return super().compression(head) if self.decompress else None
-
-    def can_divide(self, source: Source) -> bool:
-        return False
 
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         pieces: list[Any] = []

@@ -21,7 +21,7 @@ _ENTRY_BYTES = 256
 class Zip(Format):
     """Each file as `(path, bytes)`, in the archive's order. An offset is the number of a file."""
 
-    offsets_are_bytes = False
+    unit = "member"
 
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         with _opened(source) as (archive, entries):
@@ -29,8 +29,7 @@ class Zip(Format):
                 (number, entries[number].file_size + _ENTRY_BYTES, self._read(source, archive, entries[number]))
                 for number in range(len(entries))[start[0] : stop]
             )
-            for block in in_blocks(records):
-                yield block._replace(unit="member")
+            yield from in_blocks(records, self.unit)
 
     def boundary(self, source: Source, part: int, whole: int) -> int:
         with _opened(source) as (_, entries):

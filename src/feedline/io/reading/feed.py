@@ -122,12 +122,13 @@ class Feed:
 
     def _open_ahead(self) -> None:
         """Start on the next URLs, so that the wait for a server's first byte passes while others are read."""
+        at_once = self._stage.storage.concurrency or _OPENED_AHEAD + 1
         try:
-            while len(self._waiting) <= _OPENED_AHEAD and self._error is None and self._deal_more():
+            while len(self._waiting) < at_once and self._error is None and self._deal_more():
                 pass
         except Exception as error:
             self._error = error
-        for task in islice(self._waiting, _OPENED_AHEAD + 1):
+        for task in islice(self._waiting, at_once):
             if task.file is None and is_url(task.path):
                 whole = task.part.is_whole and self._stage.format.offsets_are_bytes
                 task.file = self._stage.storage.open(task.path, task.size, whole=whole)

@@ -28,6 +28,8 @@ class Storage:
     options: Mapping[str, Any] | None = field(default=None, repr=False)
     cache_dir: str | None = None
     cache_bytes: int | None = None
+    concurrency: int | None = None
+    """The number of URLs, or ranges of them, to fetch at once. `None` leaves it to the reader."""
 
     def open(self, path: str, size: int | None, *, whole: bool = True) -> BinaryIO:
         """Open a file. A URL starts loading in the background, gingerly unless the `whole` of it is wanted."""

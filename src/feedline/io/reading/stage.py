@@ -10,10 +10,9 @@ from typing import Any
 from feedline.core.context import Context
 from feedline.core.indices import Indices
 from feedline.core.skips import SkipPolicy
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, pinned
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, pinned, walk
 from feedline.core.stream import Cursor, Following
 from feedline.io.formats.format import Format
-from feedline.io.formats.whole import Whole
 from feedline.io.listing import Listing
 from feedline.io.reading.cursor import Reading
 from feedline.io.reading.opening import Storage
@@ -39,6 +38,10 @@ class Files(Stage):
 
     def length(self, share: Share) -> Length:
         return len(self.listing.paths)
+
+    def between_files(self, start: int, stop: int) -> Files:
+        """The same stage over a part of its listing."""
+        return replace(self, listing=self.listing.between(start, stop))
 
     def take(self, indices: Indices) -> Stage:
         return replace(indices, table=self.listing.paths, made_at=self.made_at)
@@ -75,7 +78,7 @@ class Read(Unary):
 
     @property
     def _one_for_each(self) -> bool:
-        return isinstance(self.format, Whole) and self.policy is None
+        return self.format.one_record_per_file and self.policy is None
 
     @property
     def indexed(self) -> bool:
@@ -89,13 +92,25 @@ class Read(Unary):
         return paths if self._one_for_each or paths == ENDLESS else None
 
     def split(self, part: Splitter) -> Stage:
-        if pinned(self.source) or isinstance(self.format, Whole):
+        if pinned(self.source) or self.format.one_record_per_file:
             return self.over(part(self.source))
         return replace(self, source=AllPaths(self.source, made_at=self.made_at), dealt=True)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         reading = Reading(ctx, self, mark)
         return Cursor(chain.from_iterable(reading.runs()), reading.mark, trace=reading.trace)
+
+
+def read_stage(
+    paths: Stage, title: str, format: Format, interleave: int, policy: SkipPolicy | None, storage: Storage
+) -> Read:
+    """A reader of `paths` that uses what the listings among them know: sizes, and how to reach URLs."""
+    sizes: dict[str, int | None] = {}
+    for stage in walk(paths):
+        if isinstance(stage, Files):
+            sizes.update(zip(stage.listing.paths, stage.listing.sizes, strict=True))
+            storage = storage if storage.options else replace(storage, options=stage.storage_options)
+    return Read(paths, title, format, interleave, policy, storage, sizes)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
