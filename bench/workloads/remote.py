@@ -25,16 +25,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
         time.sleep(int(delay) / 1000)
         with open(os.path.join(self.server.folder, name), "rb") as file, suppress(ConnectionError):
             size = os.fstat(file.fileno()).st_size
-            asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+            asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
             start = int(asked[1]) if asked else 0
+            stop = min(size, int(asked[2]) + 1) if asked and asked[2] else size
             self.send_response(206 if asked else 200)
-            self.send_header("Content-Length", size - start)
+            self.send_header("Content-Length", stop - start)
             self.send_header("ETag", f'"{name}"')
             if asked:
-                self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
+                self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
             self.end_headers()
             if self.command == "GET":
-                self.connection.sendfile(file, start)
+                self.connection.sendfile(file, start, stop - start)
 
     do_HEAD = do_GET
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,8 +19,10 @@ PATIENCE = 5.0
 @contextmanager
 def nothing_left(what: str) -> Iterator[None]:
     """Fail if the block leaves this process holding anything that it did not hold before."""
+    _close_kept_connections()
     before = _holdings()
     yield
+    _close_kept_connections()
     deadline, pause = time.monotonic() + PATIENCE, 0.01
     while left := _holdings() - before:
         if time.monotonic() > deadline:
@@ -29,6 +32,12 @@ def nothing_left(what: str) -> Iterator[None]:
         gc.collect()  # a batch in a reference cycle keeps its shared memory mapped
         time.sleep(pause)
         pause *= 2
+
+
+def _close_kept_connections() -> None:
+    """Idle HTTP connections belong to the process and not to a run."""
+    if (connections := sys.modules.get("feedline.io.remote.connections")) is not None:
+        connections.close_idle()
 
 
 def _holdings() -> set[str]:

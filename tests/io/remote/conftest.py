@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import re
+import socket
 import threading
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -14,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import pytest
 
-from feedline.io.remote import client
+from feedline.io.remote import client, offline
 
 # The Hub's library reads this once, when it is imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -29,26 +30,30 @@ class Request(NamedTuple):
 class Server(http.server.ThreadingHTTPServer):
     """Serves `files`. Each GET of a path first uses up one of its `faults`:
 
-    a status, `(status, headers)`, `("drop", n)` or `("stall", n)` after n bytes, "mute", or a function to call.
+    a status, `(status, headers)`, `("drop", n)` or `("stall", n)` after n bytes, "mute", "hang up", or a function.
     """
 
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}
         self.faults = defaultdict(deque)
         self.requests = []
         self.ranges = self.etags = self.lengths = True
         self.longest_range = self.tls = self.head_status = None
+        self.keeps_connections = False
+        self.connections = []
         self.on_request = lambda request: None
         self.stalled = threading.Event()
         self.closing = threading.Event()
 
     def get_request(self):
         connection, address = super().get_request()
-        return (self.tls.wrap_socket(connection, server_side=True) if self.tls else connection), address
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.connections.append(self.tls.wrap_socket(connection, server_side=True) if self.tls else connection)
+        return self.connections[-1], address
 
     def put(self, path, data, *faults):
         self.files[path] = data
@@ -66,6 +71,9 @@ class Server(http.server.ThreadingHTTPServer):
     def __exit__(self, *_):
         self.closing.set()
         self.shutdown()
+        for connection in self.connections:
+            with suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
         self.server_close()
         self.thread.join()
 
@@ -77,7 +85,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(OSError):
             super().handle()
 
     def reply(self, status, headers=(), body=b""):
@@ -96,7 +104,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.close_connection = True
+        self.close_connection = not server.keeps_connections
         server.requests.append(request := Request(self.command, path, dict(self.headers)))
         server.on_request(request)
         if self.command == "HEAD" and server.head_status:
@@ -107,6 +115,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 return self.reply(fault)
             case (int(), *_):
                 return self.reply(*fault)
+            case "hang up":
+                self.close_connection = True
+                return None
             case "mute":
                 return self.stall()
             case _ if callable(fault):
@@ -127,7 +138,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def send_file(self, data, fault):
         server = self.server
         status, body = 200, data
-        headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"' if server.etags else None, "Connection": "close"}
+        headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"' if server.etags else None}
+        if fault or not server.keeps_connections:
+            headers["Connection"] = "close"
         if server.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             start = int(asked[1])
             if start >= len(data):
@@ -165,6 +178,7 @@ def quick_and_local(monkeypatch):
     monkeypatch.setattr(client, "FIRST_WAIT", 0.001)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(offline, "_down", {})
 
 
 class Bucket(NamedTuple):

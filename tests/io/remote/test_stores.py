@@ -1,15 +1,20 @@
 """S3, the Hub, and any other file system."""
 
+import io
 import json
+import random
 import threading
 import traceback
+from urllib.parse import parse_qs, urlsplit
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+import feedline as fl
 from feedline.io.remote import NetworkError, list_remote, list_remote_many, open_remote
 from feedline.io.remote.s3 import S3
+from tests.io.remote.conftest import Handler, Server
 
 
 def read(url, options=None, **more):
@@ -127,3 +132,47 @@ def test_any_file_system_reports_a_refusal_and_a_change(flaky, data):
     flaky += [int, lambda: MemoryFileSystem().pipe("/box/a", data[::-1])]
     with pytest.raises(NetworkError, match="changed while it was being read"):
         read("flaky://box/a")
+
+
+def test_a_file_system_that_ignores_a_range_is_an_error(flaky, monkeypatch, data):
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", lambda *_, **__: data)
+    with pytest.raises(NetworkError, match="gave 300,000 bytes for a range of 262,144"):
+        read("flaky://box/a")
+
+
+@pytest.mark.parametrize("lists", [True, False])
+def test_s3_shards_are_found_where_the_store_refuses_to_list_from_a_key(lists):
+    names = [f"set/train-{n:02}.tar" for n in range(17)]
+
+    class DirectoryBucket(Handler):
+        def do_GET(self):
+            query = parse_qs(urlsplit(self.path).query)
+            if not lists or "start-after" in query or not query["prefix"][0].endswith("/"):
+                return self.reply(400, body=b"<Error><Code>InvalidRequest</Code></Error>")
+            keys = "".join(f"<Contents><Key>{name}</Key><Size>3</Size></Contents>" for name in names[::-1])
+            return self.reply(200, body=f"<ListBucketResult>{keys}</ListBucketResult>".encode())
+
+    with Server(DirectoryBucket) as server:
+        urls = [server.put(f"/data/{name}", b"abc").replace(f"{server.url}/", "s3://") for name in names]
+        assert list_remote_many(urls, {"endpoint_url": server.url, "anon": True}) == [[(url, 3)] for url in urls]
+        assert len(server.requests) == (0 if lists else 17)
+
+
+def test_parquet_on_the_hub_is_resolved_once_and_read_on_kept_connections(server, other_server):
+    import pyarrow
+    import pyarrow.parquet
+
+    rng, out = random.Random(0), io.BytesIO()
+    rows = [{name: rng.randbytes(10_000) for name in "abc"} for _ in range(900)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), out, row_group_size=150, use_dictionary=False)
+    entry = {"type": "file", "path": "a.parquet", "size": out.tell(), "oid": "0" * 40}
+    server.put("/api/datasets/org/set", b'{"id": "org/set"}')
+    server.put("/api/datasets/org/set/tree/main", json.dumps([entry]).encode())
+    other_server.keeps_connections, other_server.etags = True, False
+    redirect = (302, {"Location": other_server.put("/blob", out.getvalue())})
+    server.put(resolve := "/datasets/org/set/resolve/main/a.parquet", b"", *[redirect] * 99)
+    options = {"endpoint": server.url, "token": "hf_dummy"}
+    pipe = fl.read_parquet("hf://datasets/org/set/*.parquet", columns=["a", "c"], storage_options=options)
+    assert list(pipe) == [{"a": row["a"], "c": row["c"]} for row in rows]
+    assert len(server.gets(resolve)) <= 2
+    assert len(other_server.connections) <= 4 < len(other_server.requests)

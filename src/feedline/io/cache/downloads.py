@@ -165,7 +165,7 @@ class Downloader:
         digest = Digest("sha256", self.hashes.get(name))
         with closing(transfer.chunks(0, cancellation)) as chunks:
             first = next(chunks)  # The size is known once the server has answered.
-            with progress_bar(name, transfer.info.size, in_bytes=True, show=self.progress) as show:
+            with progress_bar(name, transfer.size, in_bytes=True, show=self.progress) as show:
                 sha256 = draft.add(path, _counted(chain([first], chunks), show), digest, transfer.name)
         with suppress(FileNotFoundError):
             os.unlink(beside(path, "download"))

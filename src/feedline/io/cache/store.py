@@ -1,5 +1,6 @@
 """A folder of entries named by hash, shared between processes and kept within a size."""
 
+import json
 import os
 import re
 import time
@@ -7,14 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
+from typing import Any
 
 from feedline.core.errors import FeedlineError
-from feedline.io.cache.atomic import naming_full_disk
+from feedline.io.cache.atomic import atomic_write, naming_full_disk
 from feedline.io.cache.claim import Claim
 
 _SUBFOLDER = re.compile(r"[0-9a-f]{2}")
 _ENTRY = re.compile(r"[0-9a-f]{62}\.entry")
 _PARTIAL = re.compile(r"\.[0-9a-f]{62}\.partial")
+_NOTE = re.compile(r"\.([0-9a-f]{64})\.note")
 _PATIENCE = 300.0
 # Eviction lists the whole folder, so it frees more than it must, and is rare.
 _EVICT_TO = 0.9
@@ -54,6 +57,22 @@ class Store:
         """Wait for the right to make an entry. `None` means that its maker is stuck: do without the cache."""
         with naming_full_disk(self.path(key)):
             return Claim.wait(f"{self.directory}/{key[:2]}/.{key[2:]}.partial", _PATIENCE, sleep)
+
+    def write_note(self, key: str, value: Any, about: str | None = None) -> None:
+        """Keep a small JSON value outside the limit, if the folder can be written. It goes when entry `about` goes."""
+        with suppress(OSError), atomic_write(self._note_path(key)) as file:
+            file.write(json.dumps({"about": about, "value": value}).encode())
+
+    def read_note(self, key: str) -> Any:
+        """The value of a note, or `None`."""
+        with suppress(OSError, ValueError, LookupError, TypeError), open(self._note_path(key), "rb") as file:
+            note = json.load(file)
+            if note["about"] is None or os.path.exists(self.path(note["about"])):
+                return note["value"]
+        return None
+
+    def _note_path(self, key: str) -> str:
+        return f"{self.directory}/.{key}.note"
 
     def fits(self, size: int) -> bool:
         return self.max_bytes is None or size <= self.max_bytes
@@ -106,6 +125,10 @@ class Store:
             with suppress(FileNotFoundError):
                 os.unlink(path)
             used -= size
+        for found in filter(None, map(_NOTE.fullmatch, os.listdir(self.directory))):
+            if self.read_note(found[1]) is None:
+                with suppress(OSError):
+                    os.unlink(self._note_path(found[1]))
         return used
 
     def _entries(self, lock: Claim) -> Iterator[tuple[int, int, str]]:

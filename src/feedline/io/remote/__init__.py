@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from feedline.io.remote.errors import NetworkError
 from feedline.io.remote.urls import identity, is_url, redact
 
+if TYPE_CHECKING:
+    from feedline.io.remote.ranges import RemoteObject
+
 __all__ = [
     "NetworkError",
+    "RemoteObject",
     "identity",
     "is_url",
     "list_remote",
@@ -19,18 +23,34 @@ __all__ = [
 ]
 
 
+def __getattr__(name: str) -> Any:
+    if name != "RemoteObject":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from feedline.io.remote.ranges import RemoteObject
+
+    return RemoteObject
+
+
 def list_remote(pattern: str, storage_options: Mapping[str, Any] | None = None) -> list[tuple[str, int | None]]:
     """Return the sorted URLs and sizes of the files that one URL, folder or glob names."""
     return list_remote_many([pattern], storage_options)[0]
 
 
 def list_remote_many(
-    patterns: Sequence[str], storage_options: Mapping[str, Any] | None = None
+    patterns: Sequence[str],
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> list[list[tuple[str, int | None]]]:
-    """Return `list_remote` of each pattern, with several requests under way at a time."""
-    from feedline.io.remote.listing import list_patterns
+    """Return `list_remote` of each pattern, with several requests under way at a time.
 
-    return list_patterns(patterns, storage_options)
+    With `cache_dir` the result is kept there, and stands in while a server is down.
+    """
+    from feedline.io.cache.store import Store
+    from feedline.io.remote.listing import list_patterns, list_with_cache
+
+    if cache_dir is None:
+        return list_patterns(patterns, storage_options)
+    return list_with_cache(patterns, storage_options, Store(os.fspath(cache_dir)))
 
 
 def open_remote(
@@ -51,15 +71,10 @@ def open_remote(
     """
     import io
 
-    from feedline.io.cache.store import Store
-    from feedline.io.remote.cached import CachedTransfer
+    from feedline.io.remote.cached import transfer_of
     from feedline.io.remote.reader import RemoteFile
-    from feedline.io.remote.transfer import Transfer
 
-    if cache_dir is None:
-        transfer = Transfer(url, storage_options, size)
-    else:
-        transfer = CachedTransfer(url, storage_options, size, Store(os.fspath(cache_dir), cache_bytes))
+    transfer = transfer_of(url, storage_options, size, cache_dir, cache_bytes)
     return io.BufferedReader(RemoteFile(transfer, offset, probing), 1 << 16)
 
 

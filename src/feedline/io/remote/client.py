@@ -1,9 +1,7 @@
 """Requests for one URL that are tried again, and whose failures are safe to show."""
 
-import email.utils
 import logging
 import os
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -34,7 +32,7 @@ class Client:
         self.url = url
         self.options = dict(storage_options or {})
         timeout = seconds("storage_options['timeout']", self.options.pop("timeout", TIMEOUT))
-        self._limit = non_negative("storage_options['retries']", self.options.pop("retries", RETRIES))
+        self.retries = non_negative("storage_options['retries']", self.options.pop("retries", RETRIES))
         self.endpoint = _endpoint(url)(url, self.options, timeout)
 
     def call(self, verb: str, request: Callable[[Cancellation], T], cancellation: Cancellation) -> T:
@@ -53,13 +51,12 @@ class Client:
         Call this outside the `except` block, or the fault would be chained to the error with its secrets in it.
         """
         cancellation.check()
-        reason = scrub(str(fault), self.url, self.options).strip().rstrip(".")
-        asked = _asked_wait(fault.retry_after)
+        reason, asked = self.reason(fault), fault.pause or 0.0
         if fault.lasting:
             message = f"{reason}.\n{_ADVICE.get(fault.status or 0, 'Check the URL and storage_options.')}"
-        elif failures > self._limit:
+        elif failures > self.retries:
             message = (
-                f"{reason}, and {self._limit} retries did not help.\n"
+                f"{reason}, and {self.retries} retries did not help.\n"
                 "Check the connection, or raise 'retries' or 'timeout' in storage_options."
             )
         elif asked > LONGEST_RETRY_AFTER:
@@ -77,6 +74,10 @@ class Client:
         error.status = fault.status
         raise error
 
+    def reason(self, fault: Fault) -> str:
+        """The fault's text without secrets."""
+        return scrub(str(fault), self.url, self.options).strip().rstrip(".")
+
 
 def _endpoint(url: str) -> Callable[[str, Mapping[str, Any], float], Endpoint]:
     if is_web(url):
@@ -87,6 +88,10 @@ def _endpoint(url: str) -> Callable[[str, Mapping[str, Any], float], Endpoint]:
         from feedline.io.remote.s3 import S3
 
         return S3
+    if url.startswith(("gs://", "gcs://")) and "::" not in url:
+        from feedline.io.remote.gcs import GCS
+
+        return GCS
     if url.startswith("hf://"):
         from feedline.io.remote.hub import Hub
 
@@ -94,13 +99,3 @@ def _endpoint(url: str) -> Callable[[str, Mapping[str, Any], float], Endpoint]:
     from feedline.io.remote.filesystems import FileSystem
 
     return FileSystem
-
-
-def _asked_wait(retry_after: str | None) -> float:
-    """Read a `Retry-After` header, which is a number of seconds or a date."""
-    if not retry_after:
-        return 0.0
-    if retry_after.strip().replace(".", "", 1).isdecimal():
-        return float(retry_after)
-    date = email.utils.parsedate_tz(retry_after)
-    return 0.0 if date is None else max(email.utils.mktime_tz(date) - time.time(), 0.0)

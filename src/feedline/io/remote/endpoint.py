@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 CHUNK = 1 << 20
 
+File = tuple[str, int | None]
+"""A URL, and its size if the server tells it."""
+
 
 class Info(NamedTuple):
     """What a server says of an object. `None` is unknown."""
@@ -16,6 +19,8 @@ class Info(NamedTuple):
     tag: str | None = None
     modified: str | None = None
     is_folder: bool = False
+    decoded: bool = False
+    """It is stored compressed and served unpacked, so `size` and ranges count other bytes than those that are read."""
 
 
 class Reply(NamedTuple):
@@ -75,6 +80,9 @@ class Cancellation:
 class Endpoint(ABC):
     """One URL on one kind of server. A request that fails raises `Fault`."""
 
+    may_decode = False
+    """Whether an object can be `Info.decoded`, so that a listed size cannot be trusted before the first reply."""
+
     @abstractmethod
     def stat(self, cancellation: Cancellation) -> Info: ...
 
@@ -87,4 +95,9 @@ class Endpoint(ABC):
         return {}
 
     @abstractmethod
-    def get(self, offset: int, cancellation: Cancellation) -> AbstractContextManager[Reply]: ...
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> AbstractContextManager[Reply]:
+        """Ask for the bytes from `offset` to `stop`, or to the end."""
+
+
+def range_header(offset: int, stop: int | None) -> str:
+    return f"bytes={offset}-{'' if stop is None else stop - 1}"

@@ -1,14 +1,16 @@
 """Any file system that fsspec knows."""
 
 import queue
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from feedline.core.extras import require
 from feedline.io.remote.endpoint import Cancellation, Cancelled, Child, Endpoint, Info, Reply
 from feedline.io.remote.errors import Fault
+from feedline.io.remote.pauses import asked_pause
 from feedline.io.remote.urls import split_query
 
 T = TypeVar("T")
@@ -24,12 +26,14 @@ _TAGS = ("ETag", "etag", "generation", "blob_id", "xet_hash")
 _TIMES = ("LastModified", "last_modified", "mtime", "updated", "created")
 _SETUP_ERRORS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 18, 1 << 23
-# A listing is many pages behind one call.
-_LISTING_TIMEOUTS = 20
+# The timeouts allowed for a call that hides many pages of a listing, or a whole object.
+_LONG_CALL = 20
 
 
 class FileSystem(Endpoint):
     """Reads in growing blocks, and looks at the object after each, as fsspec has no conditional read."""
+
+    may_decode = True
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         scheme = url.partition("://")[0]
@@ -49,9 +53,13 @@ class FileSystem(Endpoint):
         return self._resolved
 
     def stat(self, cancellation: Cancellation) -> Info:
-        def look(system: Any, path: str) -> Info:
+        return self._details(cancellation)[1]
+
+    def _details(self, cancellation: Cancellation) -> tuple[dict[str, Any], Info]:
+        def look(system: Any, path: str) -> tuple[dict[str, Any], Info]:
             system.invalidate_cache(path)
-            return _describe(system.info(path))
+            details = system.info(path)
+            return details, _describe(details)
 
         return self._call(look, cancellation)
 
@@ -70,26 +78,48 @@ class FileSystem(Endpoint):
                     found.append(Child(name, url, _describe(details)))
             return found
 
-        return self._call(look, cancellation, _LISTING_TIMEOUTS)
+        return self._call(look, cancellation, _LONG_CALL)
 
     @contextmanager
-    def get(self, offset: int, cancellation: Cancellation) -> Iterator[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
         info = self.stat(cancellation)
         if info.is_folder:
             raise Fault("it is a folder", lasting=True)
-        yield Reply(info, offset, self._blocks(info, offset, cancellation))
+        if info.decoded:
+            with closing(self._decoded(info, cancellation)) as chunks:
+                yield Reply(info, 0, chunks)
+        else:
+            yield Reply(info, offset, self._blocks(info, offset, stop, cancellation), stop)
 
-    def _blocks(self, info: Info, start: int, cancellation: Cancellation) -> Iterator[bytes]:
-        length = _FIRST_BLOCK
-        while info.size is None or start < info.size:
-            block = self._block(start, min(start + length, info.size or start + length), cancellation)
-            if self.stat(cancellation) != info:
-                raise Fault("the object changed")  # The next attempt finds out how.
+    def _blocks(self, info: Info, start: int, stop: int | None, cancellation: Cancellation) -> Iterator[bytes]:
+        length = _FIRST_BLOCK if stop is None else _LARGEST_BLOCK
+        end = min(sys.maxsize if each is None else each for each in (stop, info.size))
+        while start < end:
+            asked = min(length, end - start)
+            block = self._block(start, start + asked, cancellation)
+            self._check_unchanged(info, cancellation)
+            if len(block) > asked:
+                raise Fault(f"the file system gave {len(block):,} bytes for a range of {asked:,}", lasting=True)
             if not block:
                 return
             yield block
             start += len(block)
             length = min(length * 4, _LARGEST_BLOCK)
+
+    def _decoded(self, info: Info, cancellation: Cancellation) -> Generator[bytes, None, None]:
+        chunks = self._decoded_chunks(cancellation)
+        first = next(chunks, b"")
+        self._check_unchanged(info, cancellation)
+        yield first
+        yield from chunks
+
+    def _decoded_chunks(self, cancellation: Cancellation) -> Iterator[bytes]:
+        """The whole object, since a range of it would count stored bytes."""
+        yield self._call(lambda system, path: bytes(system.cat_file(path)), cancellation, _LONG_CALL)
+
+    def _check_unchanged(self, info: Info, cancellation: Cancellation) -> None:
+        if self.stat(cancellation) != info:
+            raise Fault("the object changed")  # The next attempt finds out how.
 
     def _block(self, start: int, end: int, cancellation: Cancellation) -> bytes:
         return self._call(lambda system, path: bytes(system.cat_file(path, start=start, end=end)), cancellation)
@@ -119,8 +149,10 @@ class FileSystem(Endpoint):
 
 def _describe(details: Mapping[str, Any]) -> Info:
     tag, modified = (next((str(details[key]) for key in keys if details.get(key)), None) for keys in (_TAGS, _TIMES))
-    size = details.get("size")
-    return Info(None if size is None else int(size), tag, None if tag else modified, details["type"] == "directory")
+    size = None if details.get("size") is None else int(details["size"])
+    azure_settings = details.get("content_settings") or {}
+    decoded = (details.get("contentEncoding") or azure_settings.get("content_encoding")) == "gzip"
+    return Info(size, tag, None if tag else modified, details["type"] == "directory", decoded)
 
 
 def as_fault(error: BaseException) -> Fault:
@@ -137,11 +169,9 @@ def as_fault(error: BaseException) -> Fault:
             status = getattr(response, "status_code", None) or getattr(cause, "status", getattr(cause, "code", None))
             if status == 400 and type(cause).__module__.startswith("aiohttp"):  # Its name for a reply that was cut.
                 status = None
-            headers = getattr(response, "headers", None) or {}
+            headers = getattr(response, "headers", None) or getattr(cause, "headers", None) or {}
         if isinstance(status, int) and 400 <= status < 600:
-            return Fault(
-                f"the server answered {status} ({reason})", status=status, retry_after=headers.get("retry-after")
-            )
+            return Fault(f"the server answered {status} ({reason})", status=status, pause=asked_pause(status, headers))
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return Fault("there is no such object", status=404)
     if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):

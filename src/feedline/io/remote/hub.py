@@ -10,6 +10,7 @@ from feedline.io.remote.web import Web
 
 
 class Hub(FileSystem):
+    may_decode = False
     _web: Web | None = None
 
     def stat(self, cancellation: Cancellation) -> Info:
@@ -22,8 +23,8 @@ class Hub(FileSystem):
         return {name: info.size for name, _, info in children if not info.is_folder and info.size is not None}
 
     @contextmanager
-    def get(self, offset: int, cancellation: Cancellation) -> Iterator[Reply]:
-        with self._file(cancellation).get(offset, cancellation) as reply:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
+        with self._file(cancellation).get(offset, stop, cancellation) as reply:
             yield reply
 
     def _file(self, cancellation: Cancellation) -> Web:

@@ -11,16 +11,18 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from feedline.io.cache.store import Store
+from feedline.io.remote import offline
 from feedline.io.remote.client import Client
-from feedline.io.remote.endpoint import Cancellation
+from feedline.io.remote.endpoint import Cancellation, File
 from feedline.io.remote.errors import NetworkError
 from feedline.io.remote.urls import is_web, redact, split_login, split_query
 
 _AT_ONCE = 16
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _DEEPEST = 64
-
-File = tuple[str, int | None]
+# The right to read does not bring the right to list, and not every store can list as it is asked to.
+_CANNOT_LIST = (400, 401, 403, 404, 405, 501)
 
 
 class _Step(NamedTuple):
@@ -30,6 +32,26 @@ class _Step(NamedTuple):
     url: str
     parts: tuple[str, ...] = ()
     depth: int = 0
+
+
+def list_with_cache(patterns: Sequence[str], options: Mapping[str, Any] | None, store: Store) -> list[list[File]]:
+    """List the patterns and keep the result, or use the one that was kept if a server is down."""
+    cached = offline.cached_listing(store, patterns, options)
+    if cached is not None:
+        one_per_server = {tuple(redact(url).split("/")[:3]): url for files in cached for url, _ in files[:1]}
+        if any(_is_down(Client(url, options)) for url in one_per_server.values()):
+            return cached
+    listed = list_patterns(patterns, options)
+    offline.note_listing(store, patterns, options, listed)
+    return listed
+
+
+def _is_down(client: Client) -> bool:
+    cancellation = Cancellation()
+    try:
+        return offline.unless_down(client, partial(client.endpoint.stat, cancellation), cancellation) is None
+    except NetworkError:  # A refusal is an answer. The file may simply be gone.
+        return False
 
 
 def list_patterns(patterns: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[list[File]]:
@@ -72,7 +94,7 @@ def _sizes_in_bulk(
             try:
                 told = client.call("list", partial(client.endpoint.sizes, names), cancellation)
             except NetworkError as error:
-                if error.status not in (401, 403, 404):  # The right to read does not bring the right to list.
+                if error.status not in _CANNOT_LIST:
                     raise
             else:
                 sizes |= {folder + name: size for name, size in told.items() if name in names}

@@ -1,4 +1,8 @@
-"""A seekable file over a transfer, with a thread that keeps ahead of the reader."""
+"""A seekable file over a transfer.
+
+While it is read in order, a thread streams the object and keeps ahead of the reader. After a seek it asks for exact
+ranges instead: a stream can only be left by closing its connection, and Parquet seeks for every column.
+"""
 
 import errno
 import io
@@ -12,10 +16,13 @@ from feedline.io.remote.endpoint import Cancellation, Cancelled
 from feedline.io.remote.transfer import Transfer
 
 READ_AHEAD = 8 << 20
-# After a seek the reader may want only a footer, so the window starts small and grows with what is read.
-_AFTER_SEEK = 1 << 18
+# The least that is fetched at once. A window that starts at this size grows with what is read.
+_SMALL_WINDOW = 1 << 18
+# A reader that has gone on in order for this long after a seek gets a stream again.
+_STREAM_AFTER = 4 << 20
 # Reading through a gap this short is quicker than a new request.
 _SHORT_GAP = 1 << 20
+_CLOSED = "The file was closed."
 
 
 class _Fetcher:
@@ -48,14 +55,14 @@ class _Fetcher:
                         self._changed.wait_for(self._has_room)
                     self._cancellation.check()
         except BaseException as error:
-            self._error = ValueError("The file was closed.") if isinstance(error, Cancelled) else error
+            self._error = ValueError(_CLOSED) if isinstance(error, Cancelled) else error
         finally:
             with self._changed:
                 self._ended = True
                 self._changed.notify_all()
 
     def _has_room(self) -> bool:
-        return self._stopped or self._held < (self._window if self.fetched < self._horizon else _AFTER_SEEK)
+        return self._stopped or self._held < (self._window if self.fetched < self._horizon else _SMALL_WINDOW)
 
     def aim(self, horizon: int) -> None:
         with self._changed:
@@ -106,11 +113,17 @@ class RemoteFile(io.RawIOBase):
         self._chunk = memoryview(b"")
         self._chunk_start = offset
         self._horizon = sys.maxsize
-        self._fetcher = _Fetcher(transfer, offset, _AFTER_SEEK if probing else READ_AHEAD, self._horizon)
+        self._in_order = 0
+        """The bytes fetched as ranges since the last seek."""
+        self._cancellation = Cancellation()
+        self._fetcher: _Fetcher | None = _Fetcher(
+            transfer, offset, _SMALL_WINDOW if probing else READ_AHEAD, self._horizon
+        )
 
     def stop_ahead_at(self, offset: int) -> None:
         self._horizon = offset
-        self._fetcher.aim(offset)
+        if self._fetcher is not None:
+            self._fetcher.aim(offset)
 
     def readable(self) -> bool:
         return True
@@ -130,23 +143,21 @@ class RemoteFile(io.RawIOBase):
         return offset
 
     def _size(self) -> int:
-        if self._transfer.info.size is None:
+        transfer = self._transfer
+        if transfer.size is None and self._fetcher is not None:
             self._fetcher.await_answer()
-        while self._transfer.info.size is None:  # The server does not say, so the only way is to read to the end.
-            self._advance()
-        return self._transfer.info.size
+        while transfer.size is None:  # The server does not say, so the only way is to read to the end.
+            self._take(self._fetcher or self._stream(self._chunk_start + len(self._chunk)))
+        return transfer.size
 
     def readinto(self, buffer: Any) -> int:
         while not 0 <= (start := self._position - self._chunk_start) < len(self._chunk):
-            if start < 0 or self._position > self._fetcher.fetched + _SHORT_GAP:
-                if (size := self._transfer.info.size) is not None and self._position >= size:
-                    return 0
-                self._fetcher.stop()
-                self._chunk, self._chunk_start = memoryview(b""), self._position
-                self._fetcher = _Fetcher(self._transfer, self._position, _AFTER_SEEK, self._horizon)
-                if self.closed:  # By another thread, which may have stopped the old fetcher.
-                    self._fetcher.stop()
-            if not self._advance():
+            fetcher = self._fetcher
+            if fetcher is not None and start >= 0 and self._position <= fetcher.fetched + _SHORT_GAP:
+                more = self._take(fetcher)
+            else:
+                more = self._fetch(memoryview(buffer).nbytes)
+            if not more:
                 return 0
         target = memoryview(buffer).cast("B")
         part = self._chunk[start : start + len(target)]
@@ -157,8 +168,35 @@ class RemoteFile(io.RawIOBase):
     def readall(self) -> bytes:
         return b"".join(iter(lambda: self.read(1 << 20), b""))  # type: ignore[arg-type, unused-ignore]
 
-    def _advance(self) -> bool:
-        if chunk := self._fetcher.take():
+    def _fetch(self, wanted: int) -> bool:
+        """Make the chunk at the position the current one, or start a stream there. Return false at the end."""
+        transfer, position = self._transfer, self._position
+        if transfer.size is not None and position >= transfer.size:
+            return False
+        if self._fetcher is not None or not 0 <= position - self._chunk_start - len(self._chunk) <= _SMALL_WINDOW:
+            self._in_order = 0
+        if (fetcher := self._fetcher) is not None:
+            fetcher.stop()
+            self._fetcher = None
+        if self._in_order >= _STREAM_AFTER or transfer.info.decoded or not transfer.serves_ranges:
+            return self._take(self._stream(position))
+        length = min(max(wanted, self._in_order, _SMALL_WINDOW), READ_AHEAD)
+        try:
+            self._chunk, self._chunk_start = memoryview(transfer.read(position, length, self._cancellation)), position
+        except Cancelled:
+            raise ValueError(_CLOSED) from None
+        self._in_order += len(self._chunk)
+        return bool(self._chunk)
+
+    def _stream(self, offset: int) -> _Fetcher:
+        self._chunk, self._chunk_start = memoryview(b""), offset
+        self._fetcher = fetcher = _Fetcher(self._transfer, offset, max(self._in_order, _SMALL_WINDOW), self._horizon)
+        if self.closed:  # By another thread, which did not see this fetcher.
+            fetcher.stop()
+        return fetcher
+
+    def _take(self, fetcher: _Fetcher) -> bool:
+        if chunk := fetcher.take():
             self._chunk_start += len(self._chunk)
             self._chunk = memoryview(chunk)
         return bool(chunk)
@@ -166,5 +204,7 @@ class RemoteFile(io.RawIOBase):
     def close(self) -> None:
         if not self.closed:
             super().close()
-            if self._fetcher.stop():
+            self._cancellation.cancel()
+            # Without a fetcher another thread may be in mid-read, so the transfer is left to close when it is dropped.
+            if (fetcher := self._fetcher) is not None and fetcher.stop():
                 self._transfer.close()

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import Any
 from urllib.parse import unquote
 
-from feedline.io.remote.endpoint import CHUNK, Cancellation, Info, Reply
+from feedline.io.remote.endpoint import CHUNK, Cancellation, Info, Reply, range_header
 from feedline.io.remote.errors import Fault
 from feedline.io.remote.filesystems import FileSystem, as_fault
 from feedline.io.remote.urls import split_login
@@ -15,6 +15,8 @@ _NAMES_WORTH_A_PAGE = 100
 
 
 class S3(FileSystem):
+    may_decode = False
+
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         self._bare, login = split_login(url)
         # Retries are ours, so that they are counted and bounded in one place.
@@ -34,33 +36,45 @@ class S3(FileSystem):
         return self._resolved
 
     def sizes(self, names: Collection[str], cancellation: Cancellation) -> dict[str, int]:
+        try:
+            return self._sizes(names, cancellation, in_order=True)
+        except Fault as fault:
+            if fault.status not in (400, 501):
+                raise
+        # Directory buckets list in no order, and so take neither a key to start after nor a part of a name.
+        return self._sizes(names, cancellation, in_order=False)
+
+    def _sizes(self, names: Collection[str], cancellation: Cancellation, *, in_order: bool) -> dict[str, int]:
         first, last = min(names), max(names)
-        prefix = commonprefix([first, last])  # noqa: RUF071 - S3's prefixes are not folders
+        prefix = commonprefix([first, last]) if in_order else ""  # noqa: RUF071 - S3's prefixes are not folders
 
         def page(system: Any, path: str) -> tuple[dict[str, int], str | None]:
             bucket, key, _ = system.split_path(path)
             folder = f"{key}/" if key else ""
-            start = {"StartAfter": folder + first[:-1]} if token is None else {"ContinuationToken": token}
-            arguments = {"Bucket": bucket, "Prefix": folder + prefix, **start, **system.req_kw}
+            arguments = {"Bucket": bucket, "Prefix": folder + prefix, **system.req_kw}
+            if token is not None:
+                arguments["ContinuationToken"] = token
+            elif in_order:
+                arguments["StartAfter"] = folder + first[:-1]
             reply = system.call_s3("list_objects_v2", Delimiter="/", **arguments)
             listed = {each["Key"].removeprefix(folder): each["Size"] for each in reply.get("Contents", ())}
             return listed, reply.get("NextContinuationToken")
 
-        # Keys come sorted, 1,000 to a page. The names may be a few among millions, so the pages are counted.
+        # Keys come 1,000 to a page. The names may be a few among millions, so the pages are counted.
         found: dict[str, int] = {}
         token = None
         for _ in range(len(names) // _NAMES_WORTH_A_PAGE + 1):
             listed, token = self._call(page, cancellation)
             found |= {name: size for name, size in listed.items() if name in names}
-            if token is None or max(listed, default="") >= last:
+            if token is None or len(found) == len(names) or (in_order and max(listed, default="") >= last):
                 break
         return found
 
     @contextmanager
-    def get(self, offset: int, cancellation: Cancellation) -> Iterator[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
         def request(system: Any, path: str) -> Any:
             bucket, key, version = system.split_path(path)
-            arguments = {"Bucket": bucket, "Key": key, "Range": f"bytes={offset}-", **system.req_kw}
+            arguments = {"Bucket": bucket, "Key": key, "Range": range_header(offset, stop), **system.req_kw}
             if version:
                 arguments["VersionId"] = version
             return system.call_s3("get_object", system.s3_additional_kwargs, **arguments)
@@ -77,9 +91,11 @@ class S3(FileSystem):
         body, loop = response["Body"], self._resolve()[0].loop
         span = response.get("ContentRange")
         size = int(span.rpartition("/")[2]) if span else response["ContentLength"]
+        start = offset if span else 0
+        end = start + response["ContentLength"] if "ContentLength" in response else None
         try:
             with cancellation.through(lambda: loop.call_soon_threadsafe(body.close)):
-                yield Reply(Info(size, response.get("ETag")), offset if span else 0, self._chunks(loop, body))
+                yield Reply(Info(size, response.get("ETag")), start, self._chunks(loop, body), end)
         finally:
             loop.call_soon_threadsafe(body.close)
 

@@ -1,32 +1,31 @@
 """HTTP and HTTPS.
 
-This uses the standard library in place of fsspec's HTTP file system, which hides the status, the headers and the bytes
-that arrived before a failure. Retrying from the byte reached needs all three.
+fsspec's HTTP file system is not used, since it hides the status, the headers and the bytes that arrived before a
+failure. Retrying from the byte reached needs all three.
 """
 
 import base64
-import functools
 import html
 import http.client
-import os
 import re
-import socket
 import ssl
-import urllib.error
-import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from feedline.io.remote.endpoint import CHUNK, Cancellation, Child, Endpoint, Info, Reply
+from urllib3 import BaseHTTPResponse
+
+from feedline.io.remote.connections import Session, as_fault, drain
+from feedline.io.remote.endpoint import CHUNK, Cancellation, Child, Endpoint, Info, Reply, range_header
 from feedline.io.remote.errors import Fault
+from feedline.io.remote.pauses import asked_pause
 from feedline.io.remote.urls import identity, is_web, split_login, split_query
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
 _MAX_INDEX_BYTES = 256 << 20
-_RANGE = re.compile(r"bytes[ =](?:(\d+)-\d+|\*)/(\d+|\*)")
+_RANGE = re.compile(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)")
 _LINK = re.compile(r"""<a\s[^>]*?href\s*=\s*(["'])(.*?)\1""", re.IGNORECASE | re.DOTALL)
 
 
@@ -42,9 +41,10 @@ class Web(Endpoint):
             raise TypeError("storage_options['ssl'] must be an ssl.SSLContext.")
         self._given = url
         self._url, login = split_login(url)
-        self._timeout = timeout
-        self._context: ssl.SSLContext | None = options.get("ssl")
-        self._headers = dict(options.get("headers") or {})
+        self._session = Session(options.get("ssl"), timeout)
+        self._headers = {name.title(): value for name, value in dict(options.get("headers") or {}).items()}
+        self._shortcut: str | None = None
+        """Where a redirect last led a request for bytes. Later ones go straight there, while that works."""
         user, _, password = map(unquote, login.partition(":"))
         if auth := options.get("auth") or (login and (user, password)):
             self._headers["Authorization"] = "Basic " + base64.b64encode(f"{auth[0]}:{auth[1]}".encode()).decode()
@@ -55,12 +55,16 @@ class Web(Endpoint):
             try:
                 with self._request("HEAD", {}, cancellation) as (response, url):
                     info = _describe(response)[0]._replace(is_folder=self._led_to_folder(url))
+                    if _unpacked_on_the_way(response):
+                        info = info._replace(size=None)
+                    drain(response)
                 if info.size != 0:  # Servers that make up a body on demand give 0 for the one that HEAD leaves out.
                     return info
             except Fault as fault:
                 if fault.status not in (400, 403, 405, 501):
                     raise
         with self._request("GET", {"Range": "bytes=0-0"}, cancellation) as (response, url):
+            drain(response)
             return _describe(response)[0]._replace(is_folder=self._led_to_folder(url))
 
     def _led_to_folder(self, url: str) -> bool:
@@ -90,87 +94,63 @@ class Web(Endpoint):
         return list(found.values())
 
     @contextmanager
-    def get(self, offset: int, cancellation: Cancellation) -> Iterator[Reply]:
-        with self._request("GET", {"Range": f"bytes={offset}-"}, cancellation) as (response, _):
-            info, start = _describe(response)
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
+        with self._request_bytes({"Range": range_header(offset, stop)}, cancellation) as response:
+            info, start, end = _describe(response)
             if response.status == 416:
-                size = offset if info.size is None else info.size
-                yield Reply(Info(size), offset, iter(()))
+                drain(response)
+                yield Reply(Info(info.size), offset if info.size is None else info.size, iter(()))
             else:
-                yield Reply(info, start, _chunks(response), start + response.length if response.length else None)
+                yield Reply(info, start, _chunks(response), end)
+
+    def decoded_chunks(self, cancellation: Cancellation) -> Iterator[bytes]:
+        """The whole body, sent compressed if the server likes, and unpacked here."""
+        with self._request("GET", {"Accept-Encoding": "gzip"}, cancellation) as (response, _):
+            yield from _chunks(response, decode=True)
+
+    @contextmanager
+    def _request_bytes(self, headers: dict[str, str], cancellation: Cancellation) -> Iterator[BaseHTTPResponse]:
+        """Follow the redirects only once for an object: the Hugging Face Hub rations them, and a seek needs a GET."""
+        with ExitStack() as stack:
+            response = None
+            if (shortcut := self._shortcut) is not None:
+                with suppress(Fault):  # It may have expired, or its host may be down while the first has another.
+                    response, url = stack.enter_context(self._request("GET", headers, cancellation, shortcut))
+            if response is None:
+                self._shortcut = None
+                response, url = stack.enter_context(self._request("GET", headers, cancellation))
+            self._shortcut = None if url == _escaped(self._url) else url
+            try:
+                yield response
+            except Fault:
+                self._shortcut = None
+                raise
 
     @contextmanager
     def _request(
-        self, method: str, headers: dict[str, str], cancellation: Cancellation
-    ) -> Iterator[tuple[http.client.HTTPResponse, str]]:
-        url = _escaped(self._url)
+        self, method: str, headers: dict[str, str], cancellation: Cancellation, url: str | None = None
+    ) -> Iterator[tuple[BaseHTTPResponse, str]]:
+        """Give a good response, and the URL that the redirects led to."""
+        url = url or _escaped(self._url)
         for _ in range(_MAX_REDIRECTS):
-            with ExitStack() as stack:
-                with _as_fault():
-                    # The caller's headers may hold a token, which is not for the host that a redirect names.
-                    own = self._headers if _same_site(self._url, url) else {}
-                    request = urllib.request.Request(url, None, {"User-Agent": "feedline", **own, **headers})
-                    request.method = method
-                    opener = urllib.request.OpenerDirector()
-                    opener.add_handler(urllib.request.ProxyHandler())
-                    opener.add_handler(urllib.request.UnknownHandler())
-                    opener.add_handler(_Handler(self._context, cancellation, stack))
-                    response = stack.enter_context(opener.open(request, timeout=self._timeout))
-                if response.status in _REDIRECTS and (location := response.headers["Location"]):
-                    with _as_fault():
-                        url = urljoin(url, _escaped(location, "latin-1"))
-                    if not is_web(url):
-                        raise Fault("the server redirects to something other than HTTP", lasting=True)
-                    continue
-                if response.status not in (200, 203, 206, 416):
-                    raise Fault(
-                        f"the server answered {response.status} {http.client.responses.get(response.status, '')}",
-                        status=response.status,
-                        retry_after=response.headers["Retry-After"],
-                    )
-                yield response, url
-                return
+            with as_fault():
+                # The caller's headers may hold a token, which is not for the host that a redirect names.
+                own = self._headers if _same_site(self._url, url) else {}
+            with self._session.request(
+                method, url, {"User-Agent": "feedline", **own, **headers}, cancellation
+            ) as reply:
+                if (status := reply.status) in (200, 203, 206, 416):
+                    yield reply, url
+                    return
+                drain(reply)
+            if status not in _REDIRECTS or not (location := reply.headers.get("Location")):
+                reason = f"the server answered {status} {http.client.responses.get(status, '')}"
+                raise Fault(reason, status=status, pause=asked_pause(status, reply.headers))
+            with as_fault():
+                url = urljoin(url, _escaped(location, "latin-1"))
+            if not is_web(url):
+                raise Fault("the server redirects to something other than HTTP", lasting=True)
         raise Fault(f"the server redirected more than {_MAX_REDIRECTS} times", lasting=True)
-
-
-class _Handler(urllib.request.AbstractHTTPHandler):
-    """Opens connections that another thread can shut down, so that closing a file never waits for a server."""
-
-    def __init__(self, context: ssl.SSLContext | None, cancellation: Cancellation, stack: ExitStack) -> None:
-        super().__init__()
-        self._context, self._cancellation, self._stack = context, cancellation, stack
-
-    def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        return self.do_open(functools.partial(self._connection, http.client.HTTPConnection), request)
-
-    def https_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-        context = self._context or _default_context()
-        return self.do_open(functools.partial(self._connection, http.client.HTTPSConnection), request, context=context)
-
-    http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
-
-    def _connection(self, kind: Any, *arguments: Any, **options: Any) -> Any:
-        connection = kind(*arguments, **options)
-
-        def connect() -> None:
-            del connection.connect
-            connection.connect()
-            twin = self._stack.enter_context(socket.socket(fileno=os.dup(connection.sock.fileno())))
-            twin.settimeout(connection.timeout)  # Both share one blocking flag, which must stay as it was.
-            self._stack.enter_context(self._cancellation.through(lambda: _shut_down(twin)))
-
-        connection.connect = connect
-        return connection
-
-
-def _shut_down(connection: socket.socket) -> None:
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-
-
-@functools.cache
-def _default_context() -> ssl.SSLContext:
-    return ssl.create_default_context()
 
 
 def _escaped(url: str, encoding: str = "utf-8") -> str:
@@ -182,32 +162,29 @@ def _same_site(first: str, second: str) -> bool:
     return old.netloc.lower() == new.netloc.lower() and new.scheme in (old.scheme, "https")
 
 
-def _describe(response: http.client.HTTPResponse) -> tuple[Info, int]:
-    """Return what the headers say of the whole object, and where in it the body starts."""
+def _describe(response: BaseHTTPResponse) -> tuple[Info, int, int | None]:
+    """Return what the headers say of the whole object, and where in it the body starts and ends."""
     headers = response.headers
-    start, total = "0", headers["Content-Length"] or ""
+    start, end, total = 0, None, headers.get("Content-Length", "")
     if response.status in (206, 416):
-        found = _RANGE.match(headers["Content-Range"] or "")
+        found = _RANGE.match(headers.get("Content-Range", ""))
         if found is None and response.status == 206:
             raise Fault("the server sent part of the object without saying which part", lasting=True)
-        start, total = (found[1] or "0", found[2]) if found else ("0", "")
-    tag = (headers["ETag"] or "").removeprefix("W/") or None
-    return Info(int(total) if total.isdecimal() else None, tag, headers["Last-Modified"]), int(start)
+        total = found[3] if found else ""
+        if found and found[1]:
+            start, end = int(found[1]), int(found[2]) + 1
+    tag = headers.get("ETag", "").removeprefix("W/") or None
+    return Info(int(total) if total.isdecimal() else None, tag, headers.get("Last-Modified")), start, end
 
 
-def _chunks(response: http.client.HTTPResponse) -> Iterator[bytes]:
-    with _as_fault():
-        while chunk := response.read1(CHUNK):
+def _unpacked_on_the_way(response: BaseHTTPResponse) -> bool:
+    """Whether Google's storage serves a compressed object unpacked, so that no length in a HEAD can be trusted."""
+    return (
+        response.headers.get("X-Goog-Stored-Content-Encoding") == "gzip" and "Content-Encoding" not in response.headers
+    )
+
+
+def _chunks(response: BaseHTTPResponse, decode: bool = False) -> Iterator[bytes]:
+    with as_fault():
+        while chunk := response.read1(CHUNK, decode_content=decode):
             yield chunk
-
-
-@contextmanager
-def _as_fault() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        cause = error.reason if isinstance(error, urllib.error.URLError) else error
-        if isinstance(cause, TimeoutError):
-            raise Fault("the server timed out") from None
-        lasting = isinstance(cause, str | ValueError | http.client.InvalidURL)  # A bad certificate is a ValueError.
-        raise Fault(f"{type(cause).__name__}: {cause}", lasting=lasting) from None
