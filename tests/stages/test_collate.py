@@ -77,3 +77,80 @@ def test_items_that_do_not_match_are_an_error_that_names_the_field(items, option
 def test_collate_without_batch_says_so():
     with pytest.raises(TypeError, match="batch"):
         list(fl.items([{"a": 1}]).collate())
+
+
+def chat(turns, word="hi"):
+    return [{"role": "user", "content": f"{word} {n}"} for n in range(turns)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [chat(2), chat(4)],
+        [chat(2, "a"), chat(2, "b")],
+        [[], chat(1)],
+        [[{"box": [1, 2]}], [{"box": [3, 4]}]],
+        [[("a", 1)], [("b", 2)]],
+        [[["a"], ["b"]], [["c"], ["d"]]],
+        [[1, "x", 3], [4, "y", 6]],
+        [[1, None, 3], [4, 5, 6]],
+        [[1, 2], ["a", "b"]],
+        [[2**63, -1], [1, 2]],
+        [[2**53 + 1, 0.5], [1, 2]],
+        [2**53 + 1, 0.5],
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"pad": 0}])
+def test_values_that_no_array_can_hold_stay_one_for_each_row(values, options):
+    rows = [{"field": value, "y": 1} for value in values]
+    assert collated(rows, **options)["field"] == values
+    assert list(fl.items(rows).batch(2).collate(**options).unbatch()) == rows
+
+
+def test_conversations_that_are_whole_items_stay_apart():
+    assert collated([chat(2, "a"), chat(2, "b")]) == [chat(2, "a"), chat(2, "b")]
+
+
+@pytest.mark.parametrize("other", [np.array([-1]), np.array(["x"]), np.array([0.5])])
+def test_arrays_are_not_brought_to_a_type_that_changes_them(other):
+    large = np.array([2**63 + 1], np.uint64)
+    assert [array.tolist() for array in collated([large, other])] == [[2**63 + 1], other.tolist()]
+
+
+def test_lists_of_arrays_are_fields_unless_they_are_named_in_as_lists():
+    views = collated([{"views": [np.full(3, n), np.full(3, -n)]} for n in (1, 2)])["views"]
+    assert [view[:, 0].tolist() for view in views] == [[1, 2], [-1, -2]]
+    ragged = [{"images": [np.ones(2)] * n} for n in (1, 2)]
+    with pytest.raises(ValueError, match=r"as_lists=\['images'\]"):
+        collated(ragged)
+    assert list(map(len, collated(ragged, as_lists=["images"])["images"])) == [1, 2]
+    assert collated([list(np.arange(2))] * 3).shape == (3, 2)
+
+
+def test_lengths_are_those_of_the_axis_that_varies_or_is_named():
+    batch, lengths = collated([np.ones((80, 100)), np.ones((80, 250))], pad=0, lengths=True)
+    assert (batch.shape, lengths.tolist()) == ((2, 80, 250), [100, 250])
+    rows = [{"mel": np.ones((80, 100)), "ids": [1]}]
+    _, lengths = collated(rows, pad=0, lengths=True, pad_axis=-1)
+    assert (lengths["mel"].tolist(), lengths["ids"].tolist()) == ([100], [1])
+    with pytest.warns(UserWarning, match=r"item\['mel'\].*pad_axis="):
+        collated(rows, pad=0, lengths=True)
+    with pytest.raises(ValueError, match="pad_axis=0 does not make equal"):
+        collated([np.ones((80, 100)), np.ones((80, 250))], pad=0, pad_axis=0)
+
+
+def test_dtype_casts_before_padding_and_never_changes_an_integer():
+    import torch
+
+    rows = [{"ids": np.arange(n, dtype=np.uint16), "weight": 0.5, "ok": True, "name": "a"} for n in (1, 2)]
+    batch = collated(rows, pad=-100, dtype="int64")
+    assert (batch["ids"].tolist(), batch["ids"].dtype) == ([[0, -100], [0, 1]], np.int64)
+    assert (batch["weight"].tolist(), batch["ok"].dtype, batch["name"]) == ([0.5, 0.5], bool, ["a", "a"])
+    batch = collated(rows, pad=0, dtype={"ids": torch.long, "weight": torch.bfloat16})
+    assert (torch.nn.Embedding(2, 3)(batch["ids"]).shape, batch["weight"].dtype) == ((2, 2, 3), torch.bfloat16)
+    assert collated([torch.ones(2, dtype=torch.uint8)], dtype="float32").dtype == torch.float32
+    for items, dtype in [([[70_000]], "uint16"), ([torch.tensor([-1])], "uint8"), ([{"w": 0.5}], {"w": "int64"})]:
+        with pytest.raises(ValueError, match="cannot hold"):
+            collated(items, dtype=dtype)
+    with pytest.raises(TypeError, match="type of numbers"):
+        fl.items([]).collate(dtype=str)

@@ -1,18 +1,22 @@
-"""`collate`: a list of like items as one item of arrays."""
+"""`collate`: a list of like items as one item of arrays.
+
+This file finds the items' fields, however they are nested. `stacking` makes one array of the values of each.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any, Literal
 
+from feedline.core import checks
 from feedline.core.extras import require
-from feedline.workers.stacks import deferred_stack
+from feedline.stages.stacking import Column, is_array, is_tensor, is_torch_dtype, stack
+
+_PER_FIELD = (Mapping, list, tuple)
+_PLAIN = frozenset({int, float, bool, str, bytes})
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,9 @@ class Collate:
     to: Literal["numpy", "torch"] | None = None
     pad: Any = None
     lengths: bool = False
+    pad_axis: Any = None
+    dtype: Any = None
+    as_lists: frozenset[Any] = frozenset()
 
     __name__ = ""
 
@@ -28,43 +35,143 @@ class Collate:
             raise TypeError(f"collate takes lists of items, not {batch!r:.60}.\nCall batch(n) before it.")
         as_tensors = self.to == "torch" or (self.to is None and _holds_tensor(batch[0]))
         torch = require("torch", "torch", 'collate(to="torch")') if as_tensors else None
-        collated, lengths = _collate(list(batch), self.pad, "item", torch)
+        whole = Column((), self.pad, self.pad_axis, self.dtype, True, self.lengths, torch)
+        collated, lengths = self._collate(list(batch), whole)
         return (collated, lengths) if self.lengths else collated
 
+    def _collate(self, values: list[Any], column: Column) -> tuple[Any, Any]:
+        """The collated values, and the lengths of those that were padded."""
+        first = values[0]
+        if (column.path and column.path[-1] in self.as_lists) or not getattr(type(first), "collates", True):
+            return values, None
+        if isinstance(first, list):
+            if not any(_is_record(value, nested=bool(column.path)) for value in values):
+                return stack(values, column)
+        elif _fields(first) is None:
+            return stack(values, column)
+        rows = _rows(values, column)
+        collated, lengths = {}, {}
+        for name, field in _columns(column, list(rows[0])):
+            collated[name], length = self._collate([row[name] for row in rows], field)
+            if length is not None:
+                lengths[name] = length
+        return _rebuild(first, collated), lengths or None
 
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
+def check_options(to: Literal["numpy", "torch"] | None, pad_axis: Any, dtype: Any) -> Literal["numpy", "torch"] | None:
+    """Check `pad_axis` and `dtype`, and return `to`, which a type of torch's settles."""
+    for axis in _leaves(pad_axis):
+        if axis is not None:
+            checks.integer("pad_axis", axis)
+    for kind in _leaves(dtype):
+        if is_torch_dtype(kind):
+            if to == "numpy":
+                raise ValueError(f'dtype={kind} is a type of torch, and to="numpy".\nPass a NumPy type or its name.')
+            to = "torch"
+        elif kind is not None:
+            import numpy as np
 
-def _is_array_like(value: Any) -> bool:
-    """Whether a value is a number, an array, or lists of numbers. An empty list counts."""
-    if isinstance(value, list):
-        return not value or (isinstance(value[0], list | Number) and all(map(_is_array_like, (value[0], value[-1]))))
-    if isinstance(value, str | bytes):
-        return False
-    return isinstance(value, int | float | complex) or hasattr(value, "__array_interface__") or _is_tensor(value)
+            if np.dtype(kind).kind not in "biufc":
+                raise TypeError(f"dtype must be a type of numbers, not {kind!r}.")
+    return to
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if type(value) is dict:
+        return value
+    if type(value) in _PLAIN or hasattr(type(value), "__array_interface__"):
+        return None
     if isinstance(value, Mapping):
         return value
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    if isinstance(value, list) and not _is_array_like(value) and not all(isinstance(v, str | bytes) for v in value):
-        return dict(enumerate(value))
     return None
 
 
+def _parts(value: Any) -> Iterator[Any] | None:
+    """What a container holds. A list of plain values, such as thousands of token ids, gives one of each type."""
+    if isinstance(value, list) and (types := set(map(type, value))) <= _PLAIN:
+        return (kind() for kind in types)
+    return None if (fields := _fields(value)) is None else iter(fields.values())
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for part in value:
+            yield from _leaves(part)
+    elif (fields := _fields(value)) is None:
+        yield value
+    else:
+        yield from _leaves(list(fields.values()))
+
+
+def _holds(value: Any, test: Any) -> bool:
+    return bool(test(value)) if (parts := _parts(value)) is None else any(_holds(part, test) for part in parts)
+
+
 def _holds_tensor(value: Any) -> bool:
-    fields = _fields(value)
-    return _is_tensor(value) if fields is None else any(map(_holds_tensor, fields.values()))
+    return _holds(value, is_tensor)
+
+
+def _has_axes(value: Any) -> bool:
+    return is_array(value) and (is_tensor(value) or getattr(value, "ndim", 1) > 0)
+
+
+def _is_record(value: Any, nested: bool) -> bool:
+    """Whether a list is a fixed set of fields, as a tuple is, and not one value of any length.
+
+    Lists of arrays are, such as two views of an image. So is a whole item of unlike parts, such as `[3, "cat"]`.
+    """
+    if not isinstance(value, list):
+        return False
+    parts = list(_parts(value) or ())
+    if any(map(_has_axes, parts)):
+        return True
+    if not nested and len({float if hasattr(part, "imag") else type(part) for part in parts}) > 1:
+        return not all(isinstance(part, str | bytes) for part in parts)
+    return _holds(parts, _has_axes) and not _holds(parts, lambda leaf: isinstance(leaf, str))
+
+
+def _rows(values: list[Any], column: Column) -> list[Any]:
+    """The fields of each value, which must be the same."""
+    rows: list[Any] = values if set(map(type, values)) == {dict} else list(map(_fields, values))
+    names = rows[0].keys()
+    for index, row in enumerate(rows):
+        if row is None or row.keys() != names:
+            found = f"is a {type(values[index]).__name__}" if row is None else f"has {list(row)}"
+            advice = "Give every item the same fields"
+            if isinstance(values[0], list) and column.path:
+                advice += f", or pass as_lists=[{column.path[-1]!r}] to get one list for each item"
+            raise ValueError(
+                f"collate: {column} has the fields {list(names)} in the first item, but {found} in item {index}.\n"
+                f"{advice}."
+            )
+    return rows
+
+
+def _columns(parent: Column, names: list[Any]) -> Iterator[tuple[Any, Column]]:
+    """Hand the options down to each field."""
+    pads = _by_field("pad", parent.pad, names, parent)
+    axes = _by_field("pad_axis", parent.pad_axis, names, parent)
+    dtypes = _by_field("dtype", parent.dtype, names, parent)
+    asked = parent.dtype is not None and isinstance(parent.dtype, _PER_FIELD)
+    for name, pad, axis, dtype in zip(names, pads, axes, dtypes, strict=True):
+        yield name, Column((*parent.path, name), pad, axis, dtype, asked, parent.measured, parent.torch)
+
+
+def _by_field(argument: str, option: Any, names: list[Any], column: Column) -> list[Any]:
+    if option is None or not isinstance(option, _PER_FIELD):
+        return [option] * len(names)
+    named = option if isinstance(option, Mapping) else dict(zip(names, option, strict=False))
+    if unknown := [name for name in named if name not in names]:
+        raise ValueError(f"collate: {argument} names {unknown}, but {column} has the fields {names}.")
+    return [named.get(name) for name in names]
 
 
 def _rebuild(like: Any, fields: dict[Any, Any]) -> Any:
-    if isinstance(like, Mapping):
+    if isinstance(like, dict | Mapping):
         return fields
     if isinstance(like, list):
         return list(fields.values())
@@ -75,88 +182,3 @@ def _rebuild(like: Any, fields: dict[Any, Any]) -> Any:
     for name, value in fields.items():
         object.__setattr__(rebuilt, name, value)
     return rebuilt
-
-
-def _collate(values: list[Any], pad: Any, path: str, torch: Any) -> tuple[Any, Any]:
-    """The collated values, and the lengths of those that were padded."""
-    fields = _fields(values[0])
-    if fields is None:
-        return _leaf(values, pad, path, torch)
-    rows = [_fields(value) for value in values]
-    for index, row in enumerate(rows):
-        if row is None or row.keys() != fields.keys():
-            found = f"is a {type(values[index]).__name__}" if row is None else f"has {list(row)}"
-            raise ValueError(
-                f"collate: {path} has the fields {list(fields)} in the first item, but {found} in item {index}.\n"
-                "Give every item the same fields."
-            )
-    pads = dict(zip(fields, pad, strict=False)) if isinstance(pad, list | tuple) else pad
-    if isinstance(pads, Mapping) and (unknown := [name for name in pads if name not in fields]):
-        raise ValueError(f"collate: pad names {unknown}, but {path} has the fields {list(fields)}.")
-    collated, lengths = {}, {}
-    for name in fields:
-        own = pads.get(name) if isinstance(pads, Mapping) else pads
-        collated[name], length = _collate([row[name] for row in rows if row], own, f"{path}[{name!r}]", torch)
-        if length is not None:
-            lengths[name] = length
-    return _rebuild(values[0], collated), lengths or None
-
-
-def _leaf(values: list[Any], pad: Any, path: str, torch: Any) -> tuple[Any, Any]:
-    import numpy as np
-
-    kinds = {_is_array_like(value) for value in values if not (isinstance(value, list) and not value)}
-    if kinds == {False}:
-        return values, None
-    if len(kinds) == 2:
-        types = sorted({type(value).__name__ for value in values})
-        raise ValueError(f"collate: {path} mixes {' and '.join(types)}.\nFill in or filter out the odd values first.")
-    if isinstance(pad, Mapping | list | tuple):
-        raise ValueError(f"collate: {path} has no fields, so its pad must be one value, not {pad!r}.")
-    if torch is not None and _is_tensor(values[0]):
-        arrays, library = [torch.as_tensor(value) for value in values], torch
-    elif all(type(value) is int for value in values):
-        if not all(-(2**63) <= value < 2**63 for value in values):
-            return values, None  # NumPy would round them to floats.
-        return _convert(np.array(values, dtype=np.int64), torch), None
-    else:
-        arrays, library = [np.asarray(value) for value in values], np
-    shapes = [tuple(array.shape) for array in arrays]
-    if pad is not None and all(len(shape) == len(shapes[0]) for shape in shapes) and shapes[0]:
-        lengths = np.array([shape[0] for shape in shapes], dtype=np.int64)
-        return _convert(_padded(arrays, pad, library, path), torch), _convert(lengths, torch)
-    if len(set(shapes)) > 1:
-        other = next(shape for shape in shapes if shape != shapes[0])
-        raise ValueError(
-            f"collate: {path} has the shapes {shapes[0]} and {other} in one batch.\n"
-            "Bring them to one size, or pass pad= with a value for this field."
-        )
-    if (stack := deferred_stack(arrays, as_tensor=torch is not None)) is not None:
-        return stack, None
-    return _convert(library.stack(arrays), torch), None
-
-
-def _padded(arrays: list[Any], pad: Any, library: Any, path: str) -> Any:
-    filled = [array for array in arrays if 0 not in array.shape]
-    # An empty list has no type of its own, and NumPy's guess would turn the whole batch into floats.
-    dtypes = [array.dtype for array in filled] or [library.asarray(pad).dtype]
-    dtype = functools.reduce(library.promote_types, dtypes)
-    shape = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
-    padded = library.empty((len(arrays), *shape), dtype=dtype)
-    try:
-        filler = library.asarray(pad, dtype=dtype)
-        fits = "float" in str(dtype) or filler.item() == pad
-    except (OverflowError, RuntimeError, ValueError):
-        fits = False
-    if not fits:
-        raise ValueError(f"collate: pad={pad!r} does not fit {path}, which is {dtype}.\nConvert the field first.")
-    padded[...] = filler
-    for row, array in zip(padded, arrays, strict=True):
-        row[tuple(map(slice, array.shape))] = array
-    return padded
-
-
-def _convert(array: Any, torch: Any) -> Any:
-    if torch is None or _is_tensor(array) or array.dtype.kind not in "biufc":
-        return array
-    return torch.from_numpy(array)

@@ -78,14 +78,14 @@ class BucketBatch(_Windowed):
     drop_last: bool = False
     batch_num: int = 100
     bucket_num: int = 1
-    sort_key: Callable[[list[Any]], Sequence[Any]] | None = None
+    sort_key: Callable[[Any], Any] | None = None
     use_in_batch_shuffle: bool = True
 
     name = "bucketbatch"
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE.when(self.sort_key is None)
+        return Trait.PORTABLE.when(self.sort_key in (None, len, sorted))
 
     @property
     def label(self) -> str:
@@ -130,13 +130,15 @@ class BucketBatch(_Windowed):
             return bucket
         count = len(bucket)
         try:
-            result = self.sort_key(bucket)
-            if result is None or len(result := list(result)) != count:
-                raise ValueError(
-                    f"sort_key takes a list and must return it sorted, but for {count:,} items it gave "
-                    f"{result!r:.60}.\nTo sort by a key, pass lambda bucket: sorted(bucket, key=...)."
-                )
+            result = sorted(bucket, key=len) if self.sort_key is len else self.sort_key(bucket)
+            if not hasattr(result, "__iter__") or len(result := list(result)) != count:
+                raise ValueError(f"sort_key must return its {count:,} items sorted, and gave {result!r:.60}.")
         except Exception as error:
+            if self.sort_key is not len:
+                error.add_note(
+                    "sort_key takes a list and must return it sorted. "
+                    "To sort by a key, pass lambda bucket: sorted(bucket, key=...)."
+                )
             where = f"a bucket of the items {backlog.oldest:,} to {backlog.read - 1:,}"
             raise blame(error, self.label, where)  # noqa: B904 - it is chained
         return result
@@ -144,10 +146,10 @@ class BucketBatch(_Windowed):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MaxTokenBucketize(_Windowed):
-    max_token_count: int
+    max_token_count: float
     len_fn: Callable[[Any], Any] = len
-    min_len: int = 0
-    max_len: int | None = None
+    min_len: float = 0
+    max_len: float | None = None
     include_padding: bool = False
 
     name = "max_token_bucketize"
