@@ -22,6 +22,7 @@ from feedline.run.compile import Compiled, compile_plan
 from feedline.run.driver import Driver, Run
 from feedline.run.lanes import Layout, Uneven
 from feedline.run.parallel.fused_map import FusedMap
+from feedline.run.ranks.place import warn_if_one_of_many_jax_processes
 from feedline.workers.placement import DEFAULT_MAX_BYTES, StartMethod, loader_pool
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Loader(Generic[T_co]):
         progress: Show a bar on rank 0.
         rank, world_size, group: This process's data-parallel place. By default it comes from torch.distributed, or
             else from torchrun's variables.
-        lanes: The number of parts that the data is split into. A state loads on any world size that divides it.
+        lanes: The number of parts that the data is split into. A world size that divides it reads nothing twice.
         uneven: What to do when lanes end unevenly: `"drop"`, `"pad"` or `"keep"`.
         start_method: `"fork"` serves datasets that cannot be pickled.
         max_bytes: The most data on its way to and from the workers. One item or batch always passes, whatever its size.
@@ -91,6 +92,10 @@ class Loader(Generic[T_co]):
         self._resources = Resources()
         weakref.finalize(self, self._resources.close)
         self._compiled = self._compile(Layout.of(rank, world_size, group, lanes, uneven))
+        if rank is None and world_size is None and group is None and self._compiled.layout.world_size == 1:
+            warn_if_one_of_many_jax_processes()
+        self._warned_of_sharing = False
+        self._warn_of_sharing()
         pooled = any(isinstance(stage, FusedMap) for stage in walk(self._compiled.root))
         if timeout is not None and not pooled and self._compiled.layout.world_size == 1:
             warnings.warn("timeout has no effect here: it applies to functions on workers or in pools.", stacklevel=2)
@@ -108,6 +113,11 @@ class Loader(Generic[T_co]):
 
     def _compile(self, layout: Layout) -> Compiled:
         return compile_plan(self._stage, layout, self._workers, self._prefetch)
+
+    def _warn_of_sharing(self) -> None:
+        if not self._warned_of_sharing and (cost := self._compiled.layout.extra_reading(self._stage)):
+            self._warned_of_sharing = True
+            warnings.warn(f"{cost} A world size that divides the lanes reads nothing twice.", stacklevel=3)
 
     @property
     def epoch(self) -> int:
@@ -154,7 +164,7 @@ class Loader(Generic[T_co]):
     def __iter__(self) -> Run[T_co]:
         """Start the next epoch, or go on from a state that was just loaded. An unfinished pass is closed."""
         if (run := self._untouched_run()) is not None:
-            self._advanced, run._owner = None, self
+            self._advanced, run.owner = None, self
             return run
         if self._start is None:
             assert self._driver is not None
@@ -164,8 +174,7 @@ class Loader(Generic[T_co]):
         return self._begin(self)
 
     def _after(self, last: Driver) -> states.State:
-        if last.count and not last.handed and not last.finished:
-            # A framework may call `iter` more than once before it reads. That must not cost the rest of the epoch.
+        if last.resumed_and_unread:
             return last.state()
         if last.failure is not None:
             warnings.warn(
@@ -206,10 +215,10 @@ class Loader(Generic[T_co]):
         left = checks.non_negative("n", n)
         while left:
             run = self._run() if self._run is not None and self._start is None else None
-            if run is None or run._driver.closed:
+            if run is None or run.driver.closed:
                 self._restart(self.state_dict())
                 run = self._begin(None)
-            driver = run._driver
+            driver = run.driver
             try:
                 left -= driver.advance(left)
             finally:
@@ -245,6 +254,7 @@ class Loader(Generic[T_co]):
         if stale:
             self._resources.close()
         self._compiled, self._plan = compiled, plan
+        self._warn_of_sharing()
 
     def stats(self) -> dict[str, float]:
         """Counts and rates for a logger.
@@ -278,6 +288,16 @@ class Loader(Generic[T_co]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def compiled_of(loader: Loader[Any]) -> Compiled:
+    """For the package's own adapters: the plan as the loader runs it, and its layout."""
+    return loader._compiled
+
+
+def driver_of(loader: Loader[Any]) -> Driver | None:
+    """For the package's own adapters: the driver of the loader's latest pass, or `None` before the first."""
+    return loader._driver
 
 
 def _end_failed_workers(driver: Driver) -> None:

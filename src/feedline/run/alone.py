@@ -16,5 +16,5 @@ def run_alone(plan: Stage) -> Run[Any]:
     """One pass with seed 0 and epoch 0, which owns its pools."""
     compiled = compile_plan(plan, ALONE)
     driver = Driver(compiled, states.at_start(compiled, states.describe(compiled.named), 0, 0, 0), RunState())
-    driver.on_end.append(lambda ended: ended.run.resources.close())
+    driver.close_pools_at_end()
     return Run(driver)

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain, islice
 from time import perf_counter
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from feedline.core.context import Context, RunState
 from feedline.core.errors import FeedlineError
@@ -17,7 +17,7 @@ from feedline.core.stream import Stream
 from feedline.run import state as states
 from feedline.run.compile import Compiled
 from feedline.run.parallel.fusing import start_pools
-from feedline.run.state import State
+from feedline.run.state_format import State
 
 T = TypeVar("T")
 
@@ -58,6 +58,18 @@ class Driver:
         """The number of items that this run has handed over."""
         return self.count - self._passed_over
 
+    @property
+    def resumed_and_unread(self) -> bool:
+        """Whether the run began in mid-epoch and has handed nothing over. The next `iter` then begins there again.
+
+        A framework may call `iter` more than once before it reads. That must not cost the rest of the epoch.
+        """
+        return bool(self.count) and not self.handed and not self.finished
+
+    def close_pools_at_end(self) -> None:
+        """For a run whose pools and caches no later one will use."""
+        self.on_end.append(lambda ended: ended.run.resources.close())
+
     def state(self) -> State:
         position, count, finished, run = self._position, self.count, self.finished, self.run
         if position is None and not finished:
@@ -69,15 +81,11 @@ class Driver:
 
     def _open(self) -> Stream:
         if self._root is None:
-            run = self.run
             restores = self._ctx.postpone_restores()
             root = self._ctx.open(self.compiled.root, self._start["position"])
-            run.replaying = self._start["position"] is not None
-            for restore in restores:
-                restore()
-            for finish in run.after_replay:
-                finish()
-            run.replaying = False
+            with self.run.replay.under_way(self._start["position"] is not None):
+                for restore in restores:
+                    restore()
             self._root = root
         return self._root
 
@@ -87,7 +95,7 @@ class Driver:
             began, step = perf_counter(), 0.0
             root = self._open()
             items, spacing = root.items, 1
-            most = 1 if self.compiled.layout.exact or self.run.exact else _MOST_BETWEEN_MARKS
+            most = 1 if self.compiled.layout.exact or self.run.marks_every_item else _MOST_BETWEEN_MARKS
             while not self.closed and (item := next(items, _END)) is not _END:
                 position, now = root.position(), perf_counter()
                 self.waited += max(0.0, now - began - step * spacing)
@@ -160,15 +168,19 @@ class Run(chain[T]):
 
     # Deriving from `chain` keeps `__next__` in C, which matters when an item costs as little as a parsed line.
 
-    _driver: Driver
+    driver: Driver
+    """For the package's own adapters. It is no part of the public interface."""
     _items: Generator[Any]
-    _owner: object
+    owner: object
+    """Kept alive as long as the run is: a loader that is dropped closes its pools."""
+    _driver: Driver
 
     def __new__(cls, driver: Driver, owner: object = None) -> Self:
         items = driver.items()
         next(items)
         self = super().__new__(cls, items, _Refusal(driver))
-        self._driver, self._items, self._owner = driver, items, owner
+        self.driver, self._items, self.owner = driver, items, owner
+        self._driver = driver
         try:
             start_pools(driver.compiled.root, driver.run)
         except BaseException as error:
@@ -182,13 +194,13 @@ class Run(chain[T]):
 
     def state_dict(self) -> State:
         """The position after the last item handed over, as plain JSON, for `Loader.load_state_dict`."""
-        return self._driver.state()
+        return self.driver.state()
 
     def close(self) -> None:
         """Stop the pass and release its threads and files. The state can still be read."""
         if inspect.getgeneratorstate(self._items) == inspect.GEN_RUNNING:
             # From a signal handler or another thread: the reading thread cleans up as it comes out.
-            self._driver.interrupt()
+            self.driver.interrupt()
         else:
             self._items.close()
 
@@ -200,6 +212,27 @@ class Run(chain[T]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A run cannot be pickled or copied.\nPickle the pipe, and save the run's state_dict().")
+
+
+class LoadedState(Generic[T]):
+    """For an adapter with a state of its own: holds one that was loaded until a run has really gone on from it."""
+
+    def __init__(self) -> None:
+        self.waiting: T | None = None
+        """What was loaded, if no run has begun since."""
+        self._last: tuple[T, Driver] | None = None
+
+    def load(self, state: T) -> None:
+        self.waiting, self._last = state, None
+
+    def for_next_run(self) -> T | None:
+        """The state to begin at: one that waits, or the last one again if its run has not been read."""
+        if self.waiting is None and self._last is not None and self._last[1].resumed_and_unread:
+            self.waiting = self._last[0]
+        return self.waiting
+
+    def began(self, run: Run[Any]) -> None:
+        self.waiting, self._last = None, None if self.waiting is None else (self.waiting, run.driver)
 
 
 class _Refusal(Iterator[Any]):

@@ -1,32 +1,20 @@
-"""The checkpoint's format, and the checks that it fits a plan."""
+"""Making a state from a run, and checking that one fits a plan."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from feedline.core.context import Context, RunState
 from feedline.core.errors import StateError
 from feedline.core.marks import Floors, Position, encode
 from feedline.core.stage import Stage, Trait, transparent, walk
 from feedline.run.compile import Compiled
+from feedline.run.state_format import VERSION, State, check_format
 from feedline.stages.merging.mix import Mix
 
-VERSION = 1
+__all__ = ["State", "check_format"]
 
-State: TypeAlias = dict[str, Any]
-
-_KEYS: dict[str, Any] = {
-    "seed": int,
-    "epoch": int,
-    "skips": int,
-    "layout": dict,
-    "plan": list,
-    "position": dict | None,
-    "journals": dict,
-}
-_WHOLE = "Load the state whole, as state_dict() gave it."
 _SAME_PLAN = "Build the pipeline as it was when the state was saved, or start the epoch afresh with set_epoch()."
 
 
@@ -63,28 +51,6 @@ def journals_of(state: State) -> dict[int, dict[str, list[list[Any]]]]:
     return {int(lane): encode(journals, {}) for lane, journals in state["journals"].items()}
 
 
-def check_format(state: Any) -> State:
-    if not isinstance(state, Mapping):
-        raise StateError(f"A state is the dict that state_dict() gives, not {state!r:.60}.")
-    if "feedline" not in state:
-        raise StateError(f"The state lacks the key 'feedline'; it has {list(state)}.\n{_WHOLE}")
-    if state["feedline"] != VERSION:
-        raise StateError(
-            f"The state has format version {state['feedline']!r}, and this feedline reads version {VERSION}.\n"
-            "Upgrade feedline."
-        )
-    for name, kind in _KEYS.items():
-        if name not in state:
-            raise StateError(f"The state lacks the key {name!r}.\n{_WHOLE}")
-        if not isinstance(state[name], kind):
-            raise StateError(f"The state's {name!r} is damaged: {state[name]!r:.60}.\n{_WHOLE}")
-    if missing := [name for name in ("lanes", "rank", "world_size") if name not in state["layout"]]:
-        raise StateError(f"The state's layout lacks the key {missing[0]!r}.\n{_WHOLE}")
-    if not all(isinstance(entry, dict) and "node" in entry for entry in state["plan"]):
-        raise StateError(f"A stage in the state's plan lacks the key 'node'.\n{_WHOLE}")
-    return dict(state)
-
-
 def check_plan(state: State, named: Stage, allow_changes: bool) -> None:
     """Raise unless the stages that shape the stream are those that the state was saved with."""
     saved = {entry["node"]: {name: entry[name] for name in entry if name != "node"} for entry in state["plan"]}
@@ -93,7 +59,11 @@ def check_plan(state: State, named: Stage, allow_changes: bool) -> None:
         known = {node.rpartition("/")[0] for node in saved}
         stages = [stage for stage in stages if any(_within(scope, stage.node.rpartition("/")[0]) for scope in known)]
     for stage in stages:
-        if stage.node in saved and (shape := json.loads(json.dumps(stage.shape()))) != saved[stage.node]:
+        shape = json.loads(json.dumps(stage.shape()))
+        for digest in ("contents", "fingerprint"):
+            if stage.node in saved and digest in shape and (digest not in saved[stage.node] or not state["position"]):
+                saved[stage.node][digest] = shape[digest]
+        if stage.node in saved and shape != saved[stage.node]:
             if not (isinstance(stage, Mix) and stage.accepts(saved[stage.node])):
                 raise StateError(f"{_difference(stage, saved[stage.node], shape)}\n{_SAME_PLAN}")
             if not allow_changes:

@@ -33,12 +33,6 @@ def test_a_rank_can_be_replayed_alone_from_a_jobs_state():
     assert list(replay) == list(ranks_of(PIPE, 2)[1])[3:]
 
 
-@pytest.mark.parametrize("steps", [0, 3])
-def test_a_world_size_that_does_not_divide_the_lanes_is_told_how_to_choose_them(steps):
-    with pytest.raises(fl.StateError, match=r"lanes=2, so it resumes on 1, 2 ranks, and not on 4(.|\n)*Loader\(lanes="):
-        ranks_of(PIPE, 4, fl.merge_states(states_after(steps)))
-
-
 def test_other_lanes_than_the_states_are_refused():
     with pytest.raises(fl.StateError, match="lanes=2, and the loader has lanes=4"):
         ranks_of(PIPE, 2, fl.merge_states(states_after(1)), lanes=4)
@@ -111,7 +105,6 @@ def test_ranks_come_from_torchruns_variables(monkeypatch):
         ({"rank": 1}, ValueError, "below world_size"),
         ({"world_size": 2}, ValueError, "needs a rank"),
         ({"rank": -1, "world_size": 2}, ValueError, "rank must be 0 or more"),
-        ({"rank": 0, "world_size": 2, "lanes": 3}, ValueError, "multiple of 2"),
         ({"lanes": 0}, ValueError, "lanes must be 1 or more"),
         ({"uneven": "trim"}, ValueError, "uneven must be one of"),
         ({"group": "dp"}, TypeError, "process group"),

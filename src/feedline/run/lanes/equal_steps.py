@@ -20,7 +20,7 @@ from feedline.run.lanes.padding import Padding
 from feedline.run.lanes.round_robin import ABSENT, LaneRoundRobin, lane_counts
 from feedline.run.ranks.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT, Agreement, Peers, Rule, Survey
 from feedline.run.ranks.channel import NEVER
-from feedline.run.ranks.place import default_group
+from feedline.run.ranks.place import find_transport
 from feedline.stages.slicing import Skip
 
 _COUNTED_ROUNDS = 16
@@ -70,10 +70,9 @@ class EqualSteps(Unary):
         return (min(known), max(known)) if len(known) == len(lengths) else None
 
     def length(self, share: Share) -> Length:
-        extremes = self.extremes()
-        return (
-            None if extremes is None else extremes[self.pad] * (self.round_robin.lanes // self.round_robin.world_size)
-        )
+        if (extremes := self.extremes()) is None or extremes[self.pad] == ENDLESS:
+            return None if extremes is None else ENDLESS
+        return self.rule.steps(0, self.rule.stop_after(int(extremes[self.pad])))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         epoch = _Epoch(self, ctx, ctx.open(self.source, mark))
@@ -89,7 +88,7 @@ class _Counted:
         self.at: int = stream.position().mark["turn"] - round_robin.rank
         self._stop = NEVER
         if rounds != ENDLESS:
-            self._stop = rule.verdict(Survey(NEVER, int(rounds) * rule.lanes, int(rounds)))[0]
+            self._stop = rule.stop_after(int(rounds))
 
     def items(self) -> Iterator[Any]:
         items, stride = self._input.items, self._rule.world_size
@@ -116,7 +115,7 @@ class _Counted:
         position, round_robin = self._input.position(), self._round_robin
         for lane, count in lane_counts(position).items():
             promised = round_robin.lane_length(lane) or 0
-            if count == min(promised, len(range(lane, position.mark["turn"], round_robin.lanes))):
+            if min(promised, round_robin.slots.due(position.mark["turn"], lane)) <= count <= promised:
                 continue
             name = f"Lane {lane} of {round_robin.lanes}"
             if promised == ENDLESS:
@@ -157,16 +156,17 @@ class _Epoch:
 
     def _survey(self, position: Position) -> Survey:
         turn, counts = position.mark["turn"], lane_counts(position)
-        gap = min(count * self._rule.lanes + lane for lane, count in counts.items())
-        return Survey(turn - self._round_robin.rank, gap if gap < turn else NEVER, max(counts.values()))
+        slots = self._round_robin.slots
+        gaps = [count * slots.lanes + lane for lane, count in counts.items() if count < slots.due(turn, lane)]
+        return Survey(turn - self._round_robin.rank, min(gaps, default=NEVER), max(counts.values()))
 
     def _peers(self) -> Peers | None:
         stage, rule, run = self._stage, self._rule, self._ctx.run
         if rule.world_size == 1:
             return None
-        group = stage.group or default_group()
-        if group is None or group.size() != rule.world_size:
-            found = "there is no process group" if group is None else f"torch.distributed has {group.size()}"
+        transport = find_transport(stage.group)
+        if transport is None or transport.size != rule.world_size:
+            found = "there is no process group" if transport is None else f"torch.distributed has {transport.size}"
             raise FeedlineError(
                 f"This pipe's length is not known, so with {stage.label} its {rule.world_size} ranks have to agree on "
                 f"where the epoch ends, but {found}.\n"
@@ -176,7 +176,7 @@ class _Epoch:
         start = self._survey(self._input.position()).read
         standpoint = seeds.key(run.seed, run.epoch, rule.lanes, rule.pad, start) % NEVER
         alone = "For work on one rank alone, such as validation on rank 0, pass world_size=1 to its Loader."
-        return Peers(group, stage.timeout or run.timeout or DEFAULT_TIMEOUT, stage.lookahead, alone, standpoint)
+        return Peers(transport, stage.timeout or run.timeout or DEFAULT_TIMEOUT, stage.lookahead, alone, standpoint)
 
     def items(self) -> Iterator[Any]:
         steps = self._begin()
@@ -210,24 +210,26 @@ class _Epoch:
     def _count_rest(self, steps: Agreement) -> int:
         """The items that this rank leaves, counted only until they are enough for a warning."""
         lanes, found = self._rule.lanes, 0
-        own = lanes // self._rule.world_size
+        own = -(-lanes // self._rule.world_size)
         rest = steps.rest()
-        for _ in range(min(lanes + 1, _COUNTED_ROUNDS)):
+        for _ in range(min(self._rule.usual_loss + 1, _COUNTED_ROUNDS)):
             found += (more := sum(item is not ABSENT for item in islice(rest, own)))
-            if not more or found > lanes:
+            if not more or found > self._rule.usual_loss:
                 break
         return found
 
     def _warn(self, at: int, left_out: float, *, exact: bool) -> None:
         lanes, world_size = self._rule.lanes, self._rule.world_size
-        if left_out > lanes or (left_out and not at):
+        advice = 'Pass uneven="pad" or "keep" to get them all.'
+        if left_out > self._rule.usual_loss or (left_out and not at):
             why = f"the {lanes:,} lanes have different lengths"
-        elif left_out and at % lanes:
+            advice += " If a mix or concat has many small inputs, pass it stagger=True."
+        elif left_out and at % lanes and lanes % world_size == 0:
             why = f"it was resumed in the middle of a round, so its last step is not enough for {world_size:,} ranks"
         else:
             return
         warnings.warn(
             f'uneven="drop" left {"" if exact else "at least "}{left_out:,} items out of epoch {self._ctx.run.epoch}, '
-            f'because {why}. Pass uneven="pad" or "keep" to get them all.',
+            f"because {why}. {advice}",
             stacklevel=4,
         )

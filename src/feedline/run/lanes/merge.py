@@ -6,20 +6,20 @@ A merged state is the state of a single rank that runs all the lanes.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from feedline.core.errors import StateError
-from feedline.run.lanes.round_robin import ENDED, own_lanes
-
-_State = dict[str, Any]
+from feedline.run.lanes.round_robin import ENDED
+from feedline.run.lanes.slots import Slots
+from feedline.run.ranks.channel import NEVER
+from feedline.run.state_format import State, check_format, sealed, taking_apart
 
 _SAME_STEP = "Take state_dict() on every rank after the same step."
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Join the states of all ranks into one that every rank can load, on any world size that divides `lanes`.
+    """Join the states of all ranks into one that every rank can load, on any world size.
 
     The order does not matter, and a rank may appear more than once, as tensor-parallel peers do. A missing rank, or
     states from different steps or jobs, raise `StateError`.
@@ -33,8 +33,6 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     >>> list(alone)
     [2, 3, 4, 5]
     """
-    from feedline.run.state import check_format
-
     if isinstance(states, Mapping):
         raise TypeError("merge_states takes a list with the state of each rank, not one state.")
     checked = [copy.deepcopy(check_format(state)) for state in states]
@@ -42,23 +40,14 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         raise StateError("merge_states was given no states.\nPass the state_dict() of every rank.")
     with taking_apart():
         ranks = _by_rank(checked)
-        return ranks[0] if len(ranks) == 1 else _join(ranks)
+        return ranks[0] if len(ranks) == 1 else sealed(_join(ranks))
 
 
-@contextmanager
-def taking_apart() -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        problem = f"lacks the key {error}" if isinstance(error, KeyError) else f"is damaged ({error})"
-        raise StateError(f"The state {problem}.\nLoad the state whole, as state_dict() gave it.") from error
-
-
-def _by_rank(states: list[_State]) -> list[_State]:
-    def job(state: _State) -> dict[str, Any]:
+def _by_rank(states: list[State]) -> list[State]:
+    def job(state: State) -> dict[str, Any]:
         return {"seed": state["seed"], **state["layout"], "rank": None, "plan": state["plan"]}
 
-    ranks: dict[int, _State] = {}
+    ranks: dict[int, State] = {}
     for state in states:
         for name, value in job(states[0]).items():
             if (other := job(state)[name]) != value:
@@ -79,12 +68,12 @@ def _by_rank(states: list[_State]) -> list[_State]:
     return [ranks[rank] for rank in range(world_size)]
 
 
-def _standing(state: _State) -> tuple[int, int]:
+def _standing(state: State) -> tuple[int, int]:
     """The epoch and the items handed over in it. Marks are no guide, since one place has many."""
     return state["epoch"], 0 if state["position"] is None else state["position"]["count"]
 
 
-def _join(ranks: list[_State]) -> _State:
+def _join(ranks: list[State]) -> State:
     layout = ranks[0]["layout"]
     epoch = min(state["epoch"] for state in ranks)
     for rank, state in enumerate(ranks):
@@ -100,46 +89,72 @@ def _join(ranks: list[_State]) -> _State:
         "epoch": epoch,
         "skips": sum(state["skips"] for state in ranks),
         "layout": layout | {"rank": 0, "world_size": 1},
-        "journals": {lane: kept for state in ranks for lane, kept in state["journals"].items()},
     }
     if all(state["position"] is None and state["epoch"] == epoch for state in ranks):
         return merged
-    return merged | {"position": _join_positions(ranks, epoch)}
+    return merged | _join_lanes(ranks, epoch)
 
 
-def _join_positions(ranks: list[_State], epoch: int) -> dict[str, Any]:
-    lanes, world_size = ranks[0]["layout"]["lanes"], len(ranks)
-    marks = {rank: state["position"]["mark"] for rank, state in enumerate(ranks) if state["position"] is not None}
+def _join_lanes(ranks: list[State], epoch: int) -> State:
+    """The position and the journals of a rank that runs all the lanes."""
+    layout = ranks[0]["layout"]
+    slots, keep = Slots(layout["lanes"], len(ranks)), layout["uneven"] == "keep"
+    marks = {rank: _mark(state, rank, slots) for rank, state in enumerate(ranks) if state["epoch"] == epoch}
     steps = [mark["turn"] - rank for rank, mark in marks.items()]
-    unread = [rank for rank, state in enumerate(ranks) if rank not in marks and state["epoch"] == epoch]
-    steps += [0] * len(unread)
-    if len({step % world_size for step in steps}) > 1:
+    if len({step % slots.world_size for step in steps}) > 1:
         raise StateError(f"The states are not from one run: two ranks have the same lanes.\n{_SAME_STEP}")
-    positions: dict[str, Any] = dict.fromkeys(map(str, range(lanes)), ENDED)
-    for rank in unread:
-        positions |= dict.fromkeys(map(str, own_lanes(rank, world_size, lanes)))
-    for mark in marks.values():
-        positions |= {str(lane): mark["lanes"][str(lane)] for lane in own_lanes(mark["turn"], world_size, lanes)}
-    count = _given(positions) if ranks[0]["layout"]["uneven"] == "keep" else min(steps)
-    return {"count": count, "skip": 0, "mark": {"turn": min(steps), "lanes": positions}}
+    in_step = len(steps) == slots.world_size and len(set(steps)) == 1
+    positions: dict[str, Any] = dict.fromkeys(map(str, range(slots.lanes)), ENDED)
+    journals: dict[str, Any] = {}
+    for rank, mark in marks.items():
+        for lane in map(str, slots.lanes_of(mark["turn"])):
+            # Of ranks that share a lane and are in step, the one that is furthest in it took its last item. Out of
+            # step, the one that is least far has items to come that the others have passed over.
+            at = mark["lanes"][lane]
+            if positions[lane] == ENDED or (at != ENDED and (_count(at) > _count(positions[lane])) == in_step):
+                positions[lane], journals[lane] = at, ranks[rank]["journals"].get(lane)
+    joined = {"turn": min(steps), "lanes": positions}
+    taken = [turns for turns in next(iter(marks.values())).get("taken", ()) if max(turns) > min(steps)]
+    if slots.ranks_per_lane > 1 and not in_step:
+        turns = {mark["turn"] % slots.world_size: mark["turn"] for mark in marks.values()}
+        taken.append([turns.get(place, NEVER) for place in range(slots.world_size)])
+    if taken:
+        joined["taken"] = taken
+    return {
+        "position": {"count": sum(map(_count, positions.values())) if keep else min(steps), "skip": 0, "mark": joined},
+        "journals": {lane: kept for lane, kept in journals.items() if kept},
+    }
 
 
-def _given(positions: dict[str, Any]) -> int:
-    return sum(position["count"] for position in positions.values() if position not in (None, ENDED))
+def _mark(state: State, rank: int, slots: Slots) -> dict[str, Any]:
+    if state["position"] is None:
+        return {"turn": rank, "lanes": dict.fromkeys(map(str, slots.lanes_of(rank)))}
+    mark: dict[str, Any] = state["position"]["mark"]
+    return mark
 
 
-def part_of(whole: _State, rank: int, world_size: int, uneven: str) -> _State:
+def _count(position: Any) -> int:
+    return 0 if position in (None, ENDED) else int(position["count"])
+
+
+def part_of(whole: State, rank: int, world_size: int, uneven: str) -> State:
     """One rank's state, from that of a rank that runs all the lanes."""
     state = whole | {"skips": 0 if rank else whole["skips"]}
     if whole["position"] is None:
         return state
-    mark = whole["position"]["mark"]
+    mark, slots = whole["position"]["mark"], Slots(whole["layout"]["lanes"], world_size)
     turn = mark["turn"] + rank
-    own = [str(lane) for lane in own_lanes(turn, world_size, whole["layout"]["lanes"])]
-    positions = {lane: mark["lanes"][lane] for lane in own}
+    positions = {str(lane): mark["lanes"][str(lane)] for lane in slots.lanes_of(turn)}
+    given = sum(len(slots.items_of(turn, int(lane), 0, _count(at))) for lane, at in positions.items())
     # A step that is only partly taken counts so that the steps to come add up to len().
-    steps = {"keep": _given(positions), "pad": mark["turn"] // world_size, "drop": -(-mark["turn"] // world_size)}
+    steps = {"keep": given, "pad": mark["turn"] // world_size, "drop": -(-mark["turn"] // world_size)}
     return state | {
-        "position": {"count": steps[uneven], "skip": 0, "mark": {"turn": turn, "lanes": positions}},
-        "journals": {lane: whole["journals"][lane] for lane in own if lane in whole["journals"]},
+        "position": {"count": steps[uneven], "skip": 0, "mark": mark | {"turn": turn, "lanes": positions}},
+        "journals": {lane: whole["journals"][lane] for lane in positions if lane in whole["journals"]},
     }
+
+
+def as_only_lane(position: Any) -> Any:
+    """The position of a plan that ran by itself, as that of a round robin over this one lane."""
+    count = _count(position)
+    return position and {"count": count, "skip": 0, "mark": {"turn": count, "lanes": {"0": position}}}

@@ -1,30 +1,25 @@
-"""The global order: one item from each lane in turn, dealt to the ranks in turn.
-
-Item `k` of lane `l` has the *slot* `k * lanes + l`. A rank takes every `world_size`-th slot, so where it stands is its
-next slot, its `turn`, and that also says which lanes are its own.
-"""
+"""Running a rank's lanes, and taking their items in the global order, which `slots.py` describes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.events import Effect, reading, report
 from feedline.core.marks import Position
-from feedline.core.stage import ENDLESS, Length, Share, Unary
+from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary, anywhere
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
+from feedline.run.lanes.slots import Slots, was_taken
 
 ABSENT = object()
 """Fills the slot of a lane that has ended."""
 
 ENDED = "ended"
 """In a merged state, the position of a lane whose rank had finished the epoch."""
-
-
-def own_lanes(turn: int, world_size: int, lanes: int) -> range:
-    return range(turn % world_size, lanes, world_size)
 
 
 def lane_counts(position: Position) -> dict[int, int]:
@@ -34,7 +29,11 @@ def lane_counts(position: Position) -> dict[int, int]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LaneRoundRobin(Unary):
-    """Yields what is in this rank's slots, for ever. With `keep` it leaves out the empty ones, and ends."""
+    """Yields what is in this rank's slots, for ever. With `keep` it leaves out the empty ones, and ends.
+
+    Its mark has the rank's `turn` and a position for each of its `lanes`. After ranks that shared lanes were saved out
+    of step, it also has `taken`: their turns, which tell the slots that they had handed over already.
+    """
 
     lanes: int
     rank: int
@@ -47,32 +46,41 @@ class LaneRoundRobin(Unary):
     def label(self) -> str:
         return f"lanes({self.lanes})"
 
+    @property
+    def slots(self) -> Slots:
+        return Slots(self.lanes, self.world_size)
+
     def lane_length(self, lane: int) -> Length:
         return self.source.length(Share(lane, self.lanes))
 
     def length(self, share: Share) -> Length:
         if not self.keep:
             return ENDLESS
-        lengths = [self.lane_length(lane) for lane in own_lanes(self.rank, self.world_size, self.lanes)]
-        return None if None in lengths else sum(length or 0 for length in lengths)
+        lengths = {lane: self.lane_length(lane) for lane in self.slots.lanes_of(self.rank)}
+        if None in lengths.values() or ENDLESS in lengths.values():
+            return None if None in lengths.values() else ENDLESS
+        return sum(len(self.slots.items_of(self.rank, lane, 0, int(length or 0))) for lane, length in lengths.items())
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         own = _OwnLanes(self, ctx, mark)
         if self.keep:
             return Cursor(own.kept(), own.mark, own.skip_kept, trace=own.trace)
-        return Cursor(own.slots(), own.mark, own.skip_slots, trace=own.trace)
+        return Cursor(own.every_slot(), own.mark, own.skip_slots, trace=own.trace)
 
 
 class _OwnLanes:
     def __init__(self, stage: LaneRoundRobin, ctx: Context, mark: Any) -> None:
+        self._run, self._slots = ctx.run, stage.slots
         self._lanes, self._stride = stage.lanes, stage.world_size
         self._turn = stage.rank if mark is None else int(mark["turn"])
+        self._taken = [[int(turn) for turn in turns] for turns in (mark or {}).get("taken", ())]
+        self._skips_errors = anywhere(Trait.SKIPS_ERRORS, stage.source)
         self._live: dict[int, Stream] = {}
         self._positions: dict[str, Position | str] = {}
         self._last: Stream | None = None
         self._moved: dict[int, Stream] = {}
         """The lanes whose entries in `_positions` are out of date."""
-        for lane in own_lanes(self._turn, stage.world_size, stage.lanes):
+        for lane in self._slots.lanes_of(self._turn):
             saved = None if mark is None else mark["lanes"][str(lane)]
             self._positions[str(lane)] = ENDED
             if saved != ENDED:
@@ -83,40 +91,71 @@ class _OwnLanes:
         while self._moved:
             lane, stream = self._moved.popitem()
             self._positions[str(lane)] = stream.position()
-        return {"turn": self._turn, "lanes": self._positions.copy()}
+        mark = {"turn": self._turn, "lanes": self._positions.copy()}
+        return mark | {"taken": self._taken} if self._taken else mark
 
     def trace(self) -> Trace | None:
         return None if self._last is None else self._last.trace()
 
-    def _take(self) -> Any:
-        rounds, lane = divmod(self._turn, self._lanes)
+    def _take(self, read: Callable[[Stream], Any]) -> Any:
+        """Go through this rank's next slot, and return what `read` gives for it, or `ABSENT`."""
+        index, lane = divmod(self._turn, self._lanes)
         stream, item = self._live.get(lane), ABSENT
         # Under `keep`, a lane can come from a rank that had run ahead of the others, and then waits for them.
-        if stream is not None and stream.count() <= rounds:
-            item = next(stream.items, ABSENT)
-            self._last = self._moved[lane] = stream
-            if item is ABSENT:
+        if stream is not None and (others := index - stream.count()) >= 0:
+            self._moved[lane] = stream
+            if not (self._taken and was_taken(self._turn, self._taken)):
+                if not others or self._pass_over_others(stream, others):
+                    item = read(stream)
+                    self._last = stream
+                if item is ABSENT:
+                    del self._live[lane]
+            elif not self._pass_over_others(stream, others + 1):
                 del self._live[lane]
         self._turn += self._stride
         return item
 
-    def slots(self) -> Iterator[Any]:
+    def _pass_over_others(self, stream: Stream, n: int) -> bool:
+        """Pass over items that go to other ranks, and return whether the lane had them all."""
+        if not self._skips_errors:
+            return stream.skip(n) == n
+        effects: list[Effect] = []
+        outer, reading.effects = reading.effects, effects
+        try:
+            return stream.skip(n) == n
+        finally:
+            reading.effects = outer
+            if effects:
+                report(partial(self._without_counting_skips, effects))
+
+    def _without_counting_skips(self, effects: list[Effect]) -> None:
+        """An error is counted by the one rank whose item came after it, so that the job's total is right."""
+        skips = self._run.skips
+        for effect in effects:
+            effect()
+        self._run.skips = skips
+
+    def every_slot(self) -> Iterator[Any]:
         while True:
-            yield self._take()
+            yield self._take(_next_item)
 
     def kept(self) -> Iterator[Any]:
         while self._live:
-            if (item := self._take()) is not ABSENT:
+            if (item := self._take(_next_item)) is not ABSENT:
                 yield item
             del item
 
     def _jump(self, slots: int) -> int:
         """Pass over some of this rank's slots, and return how many items were in them."""
+        if self._taken or (self._skips_errors and self._slots.ranks_per_lane > 1):
+            return sum(self._take(_skip_item) is not ABSENT for _ in range(slots))
         self._turn += slots * self._stride
         done = 0
         for lane, stream in list(self._live.items()):
-            if (wanted := len(range(lane, self._turn, self._lanes)) - stream.count()) > 0:
-                done += (found := stream.skip(wanted))
+            start = stream.count()
+            if (wanted := self._slots.due(self._turn, lane) - start) > 0:
+                found = stream.skip(wanted)
+                done += len(self._slots.items_of(self._turn, lane, start, start + found))
                 self._moved[lane] = stream
                 if found < wanted:
                     del self._live[lane]
@@ -132,3 +171,11 @@ class _OwnLanes:
             rounds = (n - done) // len(self._live)
             done += self._jump(max(n - done, rounds * len(self._positions)))
         return done
+
+
+def _next_item(stream: Stream) -> Any:
+    return next(stream.items, ABSENT)
+
+
+def _skip_item(stream: Stream) -> Any:
+    return None if stream.skip(1) else ABSENT

@@ -18,6 +18,7 @@ from feedline.core.read_ahead import ReadAheadChunk, may_read_ahead
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 from feedline.run.ranks.channel import NEVER, Answer, Call, RankChannel
+from feedline.run.ranks.transport import Transport
 
 DEFAULT_TIMEOUT = 1800.0
 DEFAULT_LOOKAHEAD = BufferSpec(32, max_bytes=64 * 2**20)
@@ -52,6 +53,15 @@ class Rule:
         complete = min(survey.read, survey.gap) // lanes
         return complete * lanes - self.world_size + 1, survey.gap // lanes == complete
 
+    def stop_after(self, rounds: int) -> int:
+        """The slot below which steps may start, in an epoch of so many rounds."""
+        return self.verdict(Survey(NEVER, rounds * self.lanes, rounds))[0]
+
+    @property
+    def usual_loss(self) -> int:
+        """What even lanes can lose without `pad`: a round, and a last step that the rounds before it do not fill."""
+        return self.lanes + (self.world_size - 1 if self.lanes % self.world_size else 0)
+
     def steps(self, start: int, stop: int) -> int:
         return max(0, -(-(stop - start) // self.world_size))
 
@@ -59,7 +69,7 @@ class Rule:
 class Peers(NamedTuple):
     """The other ranks, and how to meet them."""
 
-    group: Any
+    transport: Transport
     timeout: float
     lookahead: BufferSpec
     alone: str
@@ -94,7 +104,7 @@ class Agreement:
         if peers is not None:
             ctx = stream.ctx
             name = "fullsync" if rule.lanes == 1 else "lanes"
-            channel = ctx.run.resources.get((ctx.stage, RankChannel), lambda: RankChannel(peers.group, name))
+            channel = ctx.run.resources.get((ctx.stage, RankChannel), lambda: RankChannel(peers.transport, name))
             self._call = channel.call(len(self._report()))
 
     def position(self) -> Position:
@@ -213,7 +223,7 @@ class Agreement:
         read, gap, longest = self._own_survey()
         peers, failed = self._peers, NEVER
         if self._last is not None and self._last.error is not None:
-            failed = read if peers is None else read * peers.group.size() + peers.group.rank()
+            failed = read if peers is None else read * peers.transport.size + peers.transport.rank
         standpoint = 0 if peers is None else peers.standpoint
         return [read, gap, -longest, failed, standpoint, -standpoint]
 
@@ -233,8 +243,9 @@ class Agreement:
             call.leave()
             with contextlib.suppress(queue.Empty):
                 call.answers.get(timeout=min(self._peers.timeout + 1, _TALLY_SECONDS))
+            transport = self._peers.transport
             raise FeedlineError(
-                f"Rank {self._peers.group.rank()} of {self._peers.group.size()} waited {self._peers.timeout:g} s for "
+                f"Rank {transport.rank} of {transport.size} waited {self._peers.timeout:g} s for "
                 "the other ranks to say whether they have another item.\n"
                 f"Every rank has to read this pipeline. {self._peers.alone} "
                 "If they are only slow, end the pipe with fullsync(timeout=...)."
@@ -254,7 +265,7 @@ class Agreement:
         self._longest = -longest
         self._stop, self._final = self._rule.verdict(Survey(read, gap, -longest))
         if failed != NEVER:
-            read, rank = divmod(failed, 1 if self._peers is None else self._peers.group.size())
+            read, rank = divmod(failed, 1 if self._peers is None else self._peers.transport.size)
             self._failure = self._rule.verdict(Survey(read))[0], rank
 
     def _hang_up(self, answer: Answer) -> Exception:

@@ -1,4 +1,4 @@
-"""The connection over which ranks agree: a gloo group of our own, apart from the trainer's collectives.
+"""The connection over which ranks agree: the thread that talks to the others through a `Transport`.
 
 During a pass, ranks make *exchanges*, one at a time, each of which gives the minimum of some integers. The pass is over
 at the first exchange in which any rank says that it has left. So ranks that stop after different numbers of exchanges
@@ -7,25 +7,17 @@ still make the same collective calls, and the next pass finds none left over.
 
 from __future__ import annotations
 
-import importlib
 import queue
 import threading
-import time
-from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from feedline.run.ranks.transport import Operation, Reduce, Transport
 
 NEVER = 2**62
 """Stands for infinity in an exchange."""
 
-# Waiting is timed where the consumer waits. An exchange may rightly stay open while every rank validates for hours.
-_PATIENCE = timedelta(days=365)
-_CONNECTING = timedelta(minutes=10)
 _CLOSING_SECONDS = 1.0
-
-_connecting = threading.Lock()
-"""Keeps a rank from being counted twice at a rendezvous."""
 
 
 class Answer(NamedTuple):
@@ -57,16 +49,11 @@ class Call:
 
 
 class RankChannel:
-    """Serves one call after another on a thread, which alone touches gloo.
+    """Serves one call after another on a thread, which alone touches the transport."""
 
-    The thread polls. One that waited inside gloo would abort the process if it woke while Python was exiting, and
-    dropping a group with an exchange open would block until the other ranks answered.
-    """
-
-    def __init__(self, group: Any, name: str) -> None:
-        self._store, self._rank, self._size = group.get_group_store(), group.rank(), group.size()
-        self._name = f"feedline/{name}"
-        self._gloo: Any = None
+    def __init__(self, transport: Transport, name: str) -> None:
+        self._transport, self._name = transport, f"feedline/{name}"
+        self._reduce: Reduce | None = None
         self._calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._latest: Call | None = None
         self._thread = threading.Thread(target=self._serve, name="feedline agreement", daemon=True)
@@ -89,68 +76,31 @@ class RankChannel:
             try:
                 self._talk(call)
             except Exception as error:
-                self._gloo = None
+                self._reduce = None
                 call.answers.put(Answer(error=error.with_traceback(None)))
-        self._gloo = None
+        self._reduce = None
 
     def _talk(self, call: Call) -> None:
-        exchange: Callable[[list[int]], list[int]] = partial(self._first_exchange, call)
+        exchange: Reduce = partial(self._first_exchange, call)
         while isinstance(request := call.requests.get(), list):
-            left, *least = exchange([NEVER, *request])
-            exchange = self._reduce
+            left, *least = exchange([NEVER, *request], "MIN")
+            exchange = self._reduce or exchange
             if left != NEVER:
                 call.answers.put(Answer(left=left))
                 request = call.requests.get()
                 break
             call.answers.put(Answer(least))
         else:
-            exchange([self._rank, *[NEVER] * call.width])
-        assert isinstance(request, int)
+            exchange([self._transport.rank, *[NEVER] * call.width], "MIN")
+        assert isinstance(request, int) and self._reduce is not None
         call.answers.put(Answer(total=self._reduce([request], "SUM")[0]))
 
-    def _first_exchange(self, call: Call, values: list[int]) -> list[int]:
-        if self._gloo is not None:
+    def _first_exchange(self, call: Call, values: list[int], operation: Operation) -> list[int]:
+        if self._reduce is not None:
             try:
-                return self._reduce(values)
+                return self._reduce(values, operation)
             except RuntimeError:
                 # Another rank has closed its loader since the last pass, and now waits on a new channel.
-                self._gloo = None
-        with _connecting:
-            self._connect(call)
-        return self._reduce(values)
-
-    def _connect(self, call: Call) -> None:
-        dist: Any = importlib.import_module("torch.distributed")
-
-        # Connecting takes all the ranks, so they have all done it equally often, whatever each has tried alone.
-        store, connections = self._store, f"{self._name}/connections of {self._rank}"
-        name = f"{self._name}/{store.add(connections, 0)}"
-        arrivals = f"{name}/arrivals"
-        store.add(arrivals, 1)
-        # gloo's own rendezvous could not be given up, and would keep the trainer from using the store meanwhile.
-        _poll(lambda: call.left or store.add(arrivals, 0) >= self._size, 0.1)
-        if store.add(arrivals, 0) < self._size:
-            if store.add(arrivals, -1) < self._size - 1:
-                raise ConnectionError("The pass ended before all the ranks had come.")
-            store.add(arrivals, 1)
-        store.add(connections, 1)
-        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(name, store), self._rank, self._size, _CONNECTING)
-
-    def _reduce(self, values: list[int], operation: str = "MIN") -> list[int]:
-        import torch
-        import torch.distributed as dist
-
-        options = dist.AllreduceOptions()
-        options.reduceOp, options.timeout = getattr(dist.ReduceOp, operation), _PATIENCE
-        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        work = self._gloo.allreduce([tensor], options)
-        _poll(work.is_completed, 0.02)
-        work.wait()
-        return tensor.tolist()
-
-
-def _poll(done: Callable[[], bool], longest_pause: float) -> None:
-    pause = 0.0005
-    while not done():
-        time.sleep(pause)
-        pause = min(2 * pause, longest_pause)
+                self._reduce = None
+        self._reduce = self._transport.connect(self._name, lambda: call.left)
+        return self._reduce(values, operation)

@@ -12,7 +12,7 @@ from feedline.core.errors import FeedlineError
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
 from feedline.core.stream import Cursor, Following, Stream
 from feedline.run.ranks.agreement import Agreement, Peers, Rule, Survey
-from feedline.run.ranks.place import default_group, find_place, in_torch_worker
+from feedline.run.ranks.place import find_place, find_transport, in_torch_worker
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,10 +57,10 @@ class FullSync(Unary):
                 f"{self.label} at {self.made_at} cannot reach the other ranks from a worker of torch's DataLoader.\n"
                 "Use num_workers=0, or feedline.Loader(pipe, workers=...)."
             )
-        if (group := default_group()) is None:
+        if (transport := find_transport()) is None:
             raise FeedlineError(
                 f"{self.label} at {self.made_at} has {find_place()[1]} ranks to keep in step, but there is no process "
                 "group.\nCall torch.distributed.init_process_group() before reading."
             )
         alone = "For work on one rank alone, leave fullsync() out and pass world_size=1 to the Loader."
-        return Peers(group, self.timeout, self.lookahead, alone)
+        return Peers(transport, self.timeout, self.lookahead, alone)

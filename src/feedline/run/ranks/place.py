@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from typing import Any
 
 from feedline.core import checks
+from feedline.run.ranks.gloo import GlooTransport
+from feedline.run.ranks.transport import Transport
 
 
 def in_torch_worker() -> bool:
@@ -20,9 +23,17 @@ def default_group() -> Any:
     return dist.group.WORLD if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
+def find_transport(group: Any = None) -> Transport | None:
+    """The way to the other ranks of a loader's `group`, or else of torch.distributed's default group."""
+    if isinstance(group, Transport):
+        return group
+    group = group or default_group()
+    return None if group is None else GlooTransport(group)
+
+
 def check_group(group: Any) -> Any:
     dist = sys.modules.get("torch.distributed")
-    if group is not None and not (dist is not None and isinstance(group, dist.ProcessGroup)):
+    if not (group is None or isinstance(group, Transport) or (dist and isinstance(group, dist.ProcessGroup))):
         raise TypeError(
             f"group must be a torch.distributed process group that this process belongs to, not {group!r}.\n"
             'From a device mesh, pass mesh.get_group("dp").'
@@ -34,13 +45,13 @@ def find_place(rank: int | None = None, world_size: int | None = None, group: An
     """The rank and the world size: from the arguments, else from torch.distributed, else from torchrun's variables."""
     rank = None if rank is None else checks.non_negative("rank", rank)
     world_size = None if world_size is None else checks.positive("world_size", world_size)
-    if check_group(group) is not None:
-        if rank not in (None, group.rank()) or world_size not in (None, group.size()):
+    if check_group(group) is not None and (peers := find_transport(group)) is not None:
+        if rank not in (None, peers.rank) or world_size not in (None, peers.size):
             raise ValueError(
-                f"rank={rank} and world_size={world_size} contradict group, where this process is rank {group.rank()} "
-                f"of {group.size()}.\nPass the group alone."
+                f"rank={rank} and world_size={world_size} contradict group, where this process is rank {peers.rank} "
+                f"of {peers.size}.\nPass the group alone."
             )
-        return group.rank(), group.size()
+        return peers.rank, peers.size
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
@@ -51,6 +62,22 @@ def find_place(rank: int | None = None, world_size: int | None = None, group: An
     if rank >= world_size:
         raise ValueError(f"rank must be below world_size, but rank is {rank} and world_size is {world_size}.")
     return rank, world_size
+
+
+def warn_if_one_of_many_jax_processes() -> None:
+    """For a loader that was told no rank and found none. It starts no JAX backend, which would wait for the others."""
+    job = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    processes = getattr(job, "num_processes", None) or 1
+    backends = sys.modules.get("jax._src.xla_bridge")
+    if backends is not None and getattr(backends, "backends_are_initialized", bool)():
+        processes = backends.process_count()
+    if processes > 1:
+        warnings.warn(
+            f"This is one of {processes:,} JAX processes, and the loader has no rank, so each of them reads all the "
+            "data. Use feedline.jax.Loader, or pass rank=jax.process_index() and world_size=jax.process_count(). "
+            "To read it all on purpose, pass world_size=1.",
+            stacklevel=3,
+        )
 
 
 def _launched_as() -> tuple[int, int]:
