@@ -48,7 +48,9 @@ class Context:
         self._interrupts: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = []
         self._inputs: dict[Context, Stream | None] = {}
-        self._parent: Context | None = None
+        self._streams: dict[Context, Stream] = {}
+        self.parent: Context | None = None
+        """The context of the stage that reads this one."""
 
     def open(
         self,
@@ -69,7 +71,7 @@ class Context:
             self.passes if passes is None else passes,
             self.lanes,
         )
-        child.readings = self.readings
+        child.readings, child.parent = self.readings, self
         # Restores wait until the whole plan is open, so that a shared input knows all its readers before it is read.
         child._restores = restores = [] if self._restores is None else self._restores
         try:
@@ -79,12 +81,17 @@ class Context:
             raise
         finally:
             child._restores = None
-        child._parent = self
+        self._streams[child] = stream
         self._inputs[child] = stream if owned else None
         if self._restores is None:
             for restore in restores:
                 restore()
         return stream
+
+    @property
+    def streams(self) -> list[Stream]:
+        """The stage's inputs that are open."""
+        return list(self._streams.values())
 
     def postpone_restores(self) -> list[Callable[[], object]]:
         """Make `open` gather its restores in the list returned, for the caller to run or to drop."""
@@ -144,8 +151,9 @@ class Context:
             child.interrupt()
 
     def close(self) -> None:
-        if self._parent is not None:
-            self._parent._inputs.pop(self, None)
+        if self.parent is not None:
+            self.parent._inputs.pop(self, None)
+            self.parent._streams.pop(self, None)
         closers, self._closers, self._interrupts = self._closers, [], []
         with ExitStack() as stack:
             for stream in list(self._inputs.values()):
