@@ -13,10 +13,10 @@ from feedline.core import checks
 from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
 from feedline.core.context import Resources, RunState
 from feedline.core.errors import StateError, WorkerError
-from feedline.core.stage import WHOLE, walk
+from feedline.core.stage import WHOLE, Stage, walk
 from feedline.io.indexing.records import IndexedRead
 from feedline.loader.meter import Meter
-from feedline.pipe.base import exact_length, stage_of
+from feedline.pipe.base import exact_length, pipe_of, stage_of
 from feedline.run import state as states
 from feedline.run.compile import Compiled, compile_plan
 from feedline.run.driver import Driver, Run
@@ -80,6 +80,11 @@ class Loader(Generic[T_co]):
         max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
         self._stage = stage_of("pipe", pipe)
+        self._options = {
+            **{"workers": workers, "seed": seed, "prefetch": prefetch, "timeout": timeout, "progress": progress},
+            **{"rank": rank, "world_size": world_size, "group": group, "lanes": lanes, "uneven": uneven},
+            **{"start_method": start_method, "max_bytes": max_bytes},
+        }
         self._workers = loader_pool(workers, start_method, max_bytes)
         self._given_seed = None if seed is None else checks.integer("seed", seed)
         self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
@@ -293,6 +298,16 @@ class Loader(Generic[T_co]):
 def compiled_of(loader: Loader[Any]) -> Compiled:
     """For the package's own adapters: the plan as the loader runs it, and its layout."""
     return loader._compiled
+
+
+def plan_of(loader: Loader[Any]) -> Stage:
+    """For the package's own adapters: the plan as the user built it."""
+    return loader._stage
+
+
+def rebuilt(loader: Loader[Any], plan: Stage | None = None, **options: Any) -> Loader[Any]:
+    """For the package's own adapters: a new loader with the arguments of this one, but for those given."""
+    return Loader(pipe_of(plan or loader._stage), **(loader._options | options))
 
 
 def driver_of(loader: Loader[Any]) -> Driver | None:

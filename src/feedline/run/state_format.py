@@ -29,6 +29,16 @@ def sealed(state: Mapping[str, Any]) -> State:
     return dict(state)
 
 
+def items_given(state: Mapping[str, Any]) -> int:
+    """How many items had been handed over in the state's epoch."""
+    return 0 if state["position"] is None else int(state["position"]["count"])
+
+
+def at_next_epoch(state: Mapping[str, Any]) -> State:
+    """The state at the start of the epoch after this one's."""
+    return sealed({**state, "epoch": state["epoch"] + 1, "position": None, "journals": {}})
+
+
 @contextmanager
 def taking_apart() -> Iterator[None]:
     """Turn the errors that a damaged state causes in the block into `StateError`."""
