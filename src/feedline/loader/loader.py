@@ -80,11 +80,7 @@ class Loader(Generic[T_co]):
         max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
         self._stage = stage_of("pipe", pipe)
-        self._options = {
-            **{"workers": workers, "seed": seed, "prefetch": prefetch, "timeout": timeout, "progress": progress},
-            **{"rank": rank, "world_size": world_size, "group": group, "lanes": lanes, "uneven": uneven},
-            **{"start_method": start_method, "max_bytes": max_bytes},
-        }
+        self._options = {name: value for name, value in locals().items() if name not in ("self", "pipe")}
         self._workers = loader_pool(workers, start_method, max_bytes)
         self._given_seed = None if seed is None else checks.integer("seed", seed)
         self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
