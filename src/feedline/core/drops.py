@@ -1,0 +1,106 @@
+"""Which of its inputs a filter has dropped.
+
+A later stage names the items that it holds by their place in the filter's output. With another filter function those
+places would mean other records. So a filter's mark also says which inputs were dropped from the mark on, up to the
+moment at which the state was read. A replay checks the function against that, and a changed run works out from it which
+records were held, without the old function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from feedline.core.bitmaps import NO, YES, pack_flags, unpack_flags
+from feedline.core.marks import Deferred
+
+if TYPE_CHECKING:
+    from feedline.core.context import Context
+    from feedline.core.stage import Stage
+
+_PAGE = 4096
+_MOST_SAVED = 2**26
+
+
+def input_position(mark: Any) -> Any:
+    """The input's position in a filter's mark. In format 1 the mark was that position alone."""
+    return mark["input"] if mark is not None and "dropped" in mark else mark
+
+
+def saved_drops(mark: Any) -> bytes | None:
+    """The flags of the inputs from a filter's mark on, if it has them. `YES` is for a dropped one."""
+    if mark is None or not (saved := mark.get("dropped")):
+        return None
+    return unpack_flags(saved["flags"])[: saved["inputs"]]
+
+
+class _Page:
+    """The flags of some inputs. A page refers only to later ones, so it is freed with the last mark that needs it."""
+
+    __slots__ = ("flags", "later", "start")
+
+    def __init__(self, start: int) -> None:
+        self.start, self.flags = start, bytearray([NO]) * _PAGE
+        self.later: _Page | None = None
+
+    def between(self, start: int, stop: int) -> bytearray:
+        flags = bytearray([NO]) * (stop - start)
+        page: _Page | None = self
+        while page is not None and page.start < stop:
+            first, last = max(start, page.start), min(stop, page.start + _PAGE)
+            if first < last:
+                flags[first - start : last - start] = page.flags[first - page.start : last - page.start]
+            page = page.later
+        return flags
+
+
+class DropLog:
+    """Opens a filter's input. Call `drop` when the item last taken from it goes no further."""
+
+    def __init__(self, ctx: Context, source: Stage, mark: Any) -> None:
+        position, expected = input_position(mark), saved_drops(mark)
+        self.input = ctx.open(source, position)
+        self._ctx, self._count = ctx, self.input.count
+        self._page = first = _Page(0 if position is None else int(position["count"]))
+        if expected:
+            ctx.on_restore(lambda: self._check_after_replay(first, expected))
+
+    def drop(self) -> None:
+        index, page = self._count() - 1, self._page
+        if index >= page.start + _PAGE:
+            page.later = self._page = page = _Page(index)
+        page.flags[index - page.start] = YES
+
+    def mark(self) -> dict[str, Any]:
+        position = self.input.position()
+        return {"input": position, "dropped": Deferred(dict, _Since(self._page, position.count, self._count))}
+
+    def _check_after_replay(self, first: _Page, expected: bytes) -> None:
+        run = self._ctx.run
+
+        def check() -> None:
+            found = first.between(first.start, self._count())
+            # The last input of either may have been read and not yet decided on.
+            known = min(len(flags.removesuffix(b"0")) for flags in (found, expected))
+            if not run.marks_every_item and found[:known] != expected[:known]:
+                raise self._ctx.diverged("it keeps other items than it did before the checkpoint")
+
+        if run.replay.active:
+            run.replay.afterwards(check, first=True)
+
+
+class _Since:
+    """The saved form of a log from one input on, as the pairs of a dict. It is pickled as that dict."""
+
+    __slots__ = ("_page", "_start", "_stop")
+
+    def __init__(self, page: _Page, start: int, stop: Callable[[], int]) -> None:
+        self._page, self._start, self._stop = page, start, stop
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        inputs = min(self._stop() - self._start, _MOST_SAVED)
+        yield "inputs", inputs
+        yield "flags", pack_flags(self._page.between(self._start, self._start + inputs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (list(self),)
