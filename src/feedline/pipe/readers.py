@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import codecs
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, Unpack
 
 from feedline.core import checks
 from feedline.core.extras import require
-from feedline.core.skips import DEFAULT_MAX_SKIPS, OnError, skip_policy
-from feedline.core.stage import walk
-from feedline.io.formats.format import Format
 from feedline.io.formats.json_document import JsonDocument
 from feedline.io.formats.jsonl import JsonLines
 from feedline.io.formats.lines import Lines
@@ -22,33 +18,10 @@ from feedline.io.formats.tar import Tar, WebDataset
 from feedline.io.formats.tfrecord import TFRecord
 from feedline.io.formats.whole import Whole
 from feedline.io.formats.zip import Zip
-from feedline.io.indexing.records import IndexedRead, Records
-from feedline.io.listing import Path, Patterns, list_files
-from feedline.io.reading.opening import Storage
-from feedline.io.reading.stage import Files, Read
+from feedline.io.listing import Patterns, list_files
+from feedline.io.reading.stage import Files
 from feedline.pipe import Pipe
-from feedline.pipe.base import stage_of
-
-Paths: TypeAlias = "Patterns | Pipe[Any]"
-
-
-class ReadOptions(TypedDict, total=False):
-    """What every reader takes."""
-
-    interleave: int
-    """Read this many files at once, one record from each in turn. The default is 1."""
-    on_error: OnError
-    """With "skip" or a function, pass over a bad record, or the rest of a damaged file. Never a network failure."""
-    max_skips: int | None
-    """The skips allowed in a pass, 1,000 by default. `None` removes the limit."""
-    max_record_bytes: int
-    """The largest record, once unpacked: by default 256 MiB of text, or 1 GiB in other formats."""
-    storage_options: Mapping[str, Any] | None
-    """fsspec's options for URLs, and `timeout` and `retries`."""
-    cache_dir: Path | None
-    """Keep whole downloads in this folder."""
-    cache_bytes: int | None
-    """The most that `cache_dir` may hold."""
+from feedline.pipe.reading import Paths, ReadOptions, checked_storage_options, is_pipe, read_files
 
 
 def files(patterns: Patterns, *, storage_options: Mapping[str, Any] | None = None) -> Pipe[str]:
@@ -62,9 +35,9 @@ def files(patterns: Patterns, *, storage_options: Mapping[str, Any] | None = Non
     >>> list(fl.files("data/{01..02}.jsonl"))
     ['data/01.jsonl', 'data/02.jsonl']
     """
-    if _is_pipe(patterns):
+    if is_pipe(patterns):
         raise TypeError("files() takes paths and patterns, not a pipe.\nPass the pipe of paths to the reader itself.")
-    return Pipe(Files(list_files(patterns, _mapping(storage_options)), storage_options))
+    return Pipe(Files(list_files(patterns, checked_storage_options(storage_options)), storage_options))
 
 
 def read_lines(paths: Paths, *, encoding: str | None = None, **options: Unpack[ReadOptions]) -> Pipe[str]:
@@ -75,7 +48,7 @@ def read_lines(paths: Paths, *, encoding: str | None = None, **options: Unpack[R
     >>> list(fl.read_lines("a.txt"))
     ['one', '', 'three']
     """
-    return _read("read_lines", paths, Lines(encoding=_encoding(encoding)), options)
+    return read_files("read_lines", paths, Lines(encoding=_encoding(encoding)), options)
 
 
 def read_jsonl(
@@ -83,14 +56,14 @@ def read_jsonl(
 ) -> Pipe[Any]:
     r"""The JSON value on each line that is not blank, as Python's `json` would give it.
 
-    `indexed=True` gives local, uncompressed files a length, a whole shuffle and an instant resume.
+    `indexed=True` gives uncompressed files a length, a whole shuffle and an instant resume.
 
     >>> from pathlib import Path
     >>> _ = Path("a.jsonl").write_text('{"x": 1}\n\n{"x": NaN}\n')
     >>> list(fl.read_jsonl("a.jsonl"))
     [{'x': 1}, {'x': nan}]
     """
-    return _read("read_jsonl", paths, JsonLines(encoding=_encoding(encoding)), options, indexed)
+    return read_files("read_jsonl", paths, JsonLines(encoding=_encoding(encoding)), options, indexed)
 
 
 def read_json(paths: Paths, *, encoding: str | None = None, **options: Unpack[ReadOptions]) -> Pipe[Any]:
@@ -101,7 +74,7 @@ def read_json(paths: Paths, *, encoding: str | None = None, **options: Unpack[Re
     >>> list(fl.read_json("a.json"))
     [{'x': 1}, {'x': 2}]
     """
-    return _read("read_json", paths, JsonDocument(encoding=_encoding(encoding)), options)
+    return read_files("read_json", paths, JsonDocument(encoding=_encoding(encoding)), options)
 
 
 def read_csv(
@@ -128,7 +101,7 @@ def read_csv(
     [{'code': '007', 'size': 3}, {'code': 'NA', 'size': None}]
     """
     table = table_format(header, types, delimiter, quoting, skip_rows)
-    return _read("read_csv", paths, replace(table, encoding=_encoding(encoding)), options)
+    return read_files("read_csv", paths, replace(table, encoding=_encoding(encoding)), options)
 
 
 def read_parquet(
@@ -157,13 +130,16 @@ def read_parquet(
     )
     if parquet.columns == ():
         raise ValueError("columns must name a column. None reads all of them.")
-    return _read("read_parquet", paths, parquet, options)
+    return read_files("read_parquet", paths, parquet, options)
 
 
-def read_tfrecord(paths: Paths, *, raw: bool = False, **options: Unpack[ReadOptions]) -> Pipe[Any]:
+def read_tfrecord(
+    paths: Paths, *, raw: bool = False, indexed: bool = False, **options: Unpack[ReadOptions]
+) -> Pipe[Any]:
     """Each `Example` or `SequenceExample` as a dict, or with `raw=True` as bytes. Checksums are verified.
 
     A feature is a NumPy array of int64 or float32, or a list of bytes. A sequence is a list of features.
+    `indexed=True` gives uncompressed files a length, a whole shuffle and an instant resume.
 
     >>> record = "0e00000000000000 c5e5693f 0a0c0a0a0a017812051a030a0107 98993925"
     >>> from pathlib import Path
@@ -172,20 +148,20 @@ def read_tfrecord(paths: Paths, *, raw: bool = False, **options: Unpack[ReadOpti
     [{'x': array([7])}]
     """
     require("google_crc32c", "tfrecord", "read_tfrecord")
-    return _read("read_tfrecord", paths, TFRecord(raw=raw), options)
+    return read_files("read_tfrecord", paths, TFRecord(raw=raw), options, indexed)
 
 
 def read_webdataset(paths: Paths, *, indexed: bool = False, **options: Unpack[ReadOptions]) -> Pipe[dict[str, Any]]:
     """The samples of tar shards: dicts of `__key__`, `__url__`, and bytes by extension.
 
     Members in a row whose names agree up to the first dot of the base name make one sample. `indexed=True` gives
-    local, uncompressed shards a length, a whole shuffle and an instant resume.
+    uncompressed shards a length, a whole shuffle and an instant resume.
 
     >>> _ = fl.write_shards([{"__key__": "cat", "txt": "meow", "cls": 3}], "a.tar")
     >>> list(fl.read_webdataset("a.tar"))
     [{'__key__': 'cat', '__url__': 'a.tar', 'txt': b'meow', 'cls': b'3'}]
     """
-    return _read("read_webdataset", paths, WebDataset(), options, indexed)
+    return read_files("read_webdataset", paths, WebDataset(), options, indexed)
 
 
 def read_tar(paths: Paths, *, indexed: bool = False, **options: Unpack[ReadOptions]) -> Pipe[tuple[str, bytes]]:
@@ -195,7 +171,7 @@ def read_tar(paths: Paths, *, indexed: bool = False, **options: Unpack[ReadOptio
     >>> list(fl.read_tar("a.tar.gz"))
     [('a.tar.gz/cat.txt', b'meow')]
     """
-    return _read("read_tar", paths, Tar(), options, indexed)
+    return read_files("read_tar", paths, Tar(), options, indexed)
 
 
 def read_zip(paths: Paths, **options: Unpack[ReadOptions]) -> Pipe[tuple[str, bytes]]:
@@ -207,68 +183,21 @@ def read_zip(paths: Paths, **options: Unpack[ReadOptions]) -> Pipe[tuple[str, by
     >>> list(fl.read_zip("a.zip"))
     [('a.zip/cat.txt', b'meow')]
     """
-    return _read("read_zip", paths, Zip(), options)
+    return read_files("read_zip", paths, Zip(), options)
 
 
 def read_bytes(paths: Paths, *, decompress: bool = True, **options: Unpack[ReadOptions]) -> Pipe[tuple[str, bytes]]:
     """Each whole file as `(path, bytes)`. A compressed one is unpacked, unless `decompress` is false.
 
-    Unless errors are skipped, the pipe keeps the length and the index of its paths.
+    Unless errors are skipped, the pipe keeps the length and the index of its paths. `concurrency` says how many
+    URLs are fetched at a time.
 
     >>> from pathlib import Path
     >>> _ = Path("cat.txt").write_text("meow")
     >>> list(fl.read_bytes("cat.txt"))
     [('cat.txt', b'meow')]
     """
-    return _read("read_bytes", paths, Whole(decompress=decompress), options)
-
-
-def _read(title: str, paths: Paths, format: Format, options: ReadOptions, indexed: bool = False) -> Pipe[Any]:
-    for name in options.keys() - ReadOptions.__optional_keys__:
-        raise TypeError(f"{title}() got an unexpected keyword argument {name!r}")
-    interleave = checks.positive("interleave", options.get("interleave", 1))
-    policy = skip_policy(options.get("on_error", "raise"), options.get("max_skips", DEFAULT_MAX_SKIPS))
-    limit = checks.positive("max_record_bytes", options.get("max_record_bytes", format.max_record_bytes))
-    format = replace(format, max_record_bytes=limit)
-    storage = _storage(options)
-    source = stage_of("paths", paths if _is_pipe(paths) else files(paths, storage_options=storage.options))
-
-    if indexed:
-        if not isinstance(source, Files) or interleave > 1:
-            raise ValueError(
-                f"{title}(indexed=True) takes paths or files(...) as they are, and no interleave.\n"
-                "Put shuffle() after the reader: it permutes the records of all files."
-            )
-        records = Records(source.listing, format)
-        return Pipe(IndexedRead(title, source.listing, records, records.report_faults(title, policy)))
-
-    sizes: dict[str, int | None] = {}
-    for stage in walk(source):
-        if isinstance(stage, Files):
-            sizes.update(zip(stage.listing.paths, stage.listing.sizes, strict=True))
-            storage = storage if storage.options else replace(storage, options=stage.storage_options)
-    return Pipe(Read(source, title, format, interleave, policy, storage, sizes))
-
-
-def _is_pipe(paths: object) -> bool:
-    return isinstance(paths, Pipe) or hasattr(type(paths), "__feedline_pipe__")
-
-
-def _storage(options: ReadOptions) -> Storage:
-    folder, most = options.get("cache_dir"), options.get("cache_bytes")
-    if most is not None and folder is None:
-        raise ValueError("cache_bytes limits the size of cache_dir, which is not given.")
-    return Storage(
-        _mapping(options.get("storage_options")),
-        None if folder is None else os.path.abspath(os.path.expanduser(folder)),
-        None if most is None else checks.positive("cache_bytes", most),
-    )
-
-
-def _mapping(storage_options: Any) -> Mapping[str, Any] | None:
-    if not isinstance(storage_options, Mapping | None):
-        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    return storage_options
+    return read_files("read_bytes", paths, Whole(decompress=decompress), options)
 
 
 def _encoding(name: str | None) -> str | None:

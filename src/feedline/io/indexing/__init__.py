@@ -1,1 +1,1 @@
-"""Random access to the records of local tar and JSON Lines files."""
+"""Reading records by their number, from local files and URLs."""

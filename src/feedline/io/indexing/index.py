@@ -1,77 +1,94 @@
-"""The index of a listing: where each sound record starts and ends.
+"""The stored index of files that have no table of their own: where each sound record starts and ends.
 
 An index file is `MAGIC`, which holds the format's version; a pair of little-endian 64-bit offsets for each record; a
-JSON list with an `Entry` for each file; and the length of that list's text, in 64 bits.
+JSON list with an `Entry` for each file; and the length of that list's text, in 64 bits. Version 1 had no checksums.
 """
 
 import hashlib
+import io
 import json
 import mmap
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
-from feedline.core.errors import DataError
 from feedline.core.progress import progress_bar
 from feedline.io.cache.atomic import atomic_write
-from feedline.io.formats.format import BEGINNING, Format
-from feedline.io.source import CHUNK_BYTES, Source
+from feedline.io.indexing.files import StoredFile
+from feedline.io.reading.opening import Storage
+from feedline.io.remote import identity, is_url
+from feedline.io.source import CHUNK_BYTES
 
-MAGIC = b"feedline index 1"
-_SPAN = struct.Struct("<QQ")
+MAGIC = b"feedline index 2"
+SPAN = struct.Struct("<QQ")
+_READABLE = MAGIC, b"feedline index 1"
 _LENGTH = struct.Struct("<Q")
 
 
 class Entry(NamedTuple):
     stamp: list[int]
-    """The file's size, and the times of its last write and last change."""
+    """A local file's size, and the times of its last write and last change. For a URL, its size and its sample."""
     records: int
     damaged: bool
+    checksum: int | None = None
+    """Of the whole file."""
+
+
+class Scanner(Protocol):
+    """Finds the records of files. Its `repr` goes into the index's name, so it shows all that decides what they are."""
+
+    def scan(self, file: BinaryIO, name: str, write: Callable[[bytes], object]) -> tuple[int, bool]:
+        """Write a `SPAN` for each sound record. Return their count, and whether the file is damaged."""
 
 
 class Index:
-    """An index file, mapped into memory. A file that is cut, or of another version, raises `ValueError`."""
+    """An index file, mapped into memory. A file that is cut, or of an unknown version, raises `ValueError`."""
 
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file:
             self._map = data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         table_end = len(data) - _LENGTH.size
-        if table_end < len(MAGIC) or data[: len(MAGIC)] != MAGIC:
+        if table_end < len(MAGIC) or data[: len(MAGIC)] not in _READABLE:
             raise ValueError(f"{path} is not an index of this version.")
         table_start = table_end - _LENGTH.unpack_from(data, table_end)[0]
         self.entries = [Entry(*entry) for entry in json.loads(data[max(0, table_start) : table_end])]
         self.firsts = list(accumulate((entry.records for entry in self.entries), initial=0))
         """The number of each file's first record, and last the number of records."""
-        if table_start != len(MAGIC) + _SPAN.size * self.firsts[-1]:
+        if table_start != len(MAGIC) + SPAN.size * self.firsts[-1]:
             raise ValueError(f"{path} is damaged.")
 
     def span(self, record: int) -> tuple[int, int]:
-        return _SPAN.unpack_from(self._map, len(MAGIC) + _SPAN.size * record)
+        return SPAN.unpack_from(self._map, len(MAGIC) + SPAN.size * record)
 
     def copy_spans(self, file: int, target: BinaryIO) -> None:
-        start, end = (len(MAGIC) + _SPAN.size * first for first in self.firsts[file : file + 2])
+        start, end = (len(MAGIC) + SPAN.size * first for first in self.firsts[file : file + 2])
         for offset in range(start, end, 1 << 20):
             target.write(self._map[offset : min(end, offset + (1 << 20))])
 
+    def fits(self, stamps: list[list[int]]) -> bool:
+        return [entry.stamp for entry in self.entries if entry.checksum is not None] == stamps
 
-def open_index(paths: Sequence[str], format: Format) -> Index:
+
+def open_index(files: Sequence[StoredFile], scanner: Scanner, storage: Storage) -> Index:
     """Map the index of these files, after reading those that are new or have changed."""
     from filelock import FileLock
 
-    key = json.dumps([repr(format), [os.path.realpath(path) for path in paths]])
+    paths = [identity(file.path) if is_url(file.path) else os.path.realpath(file.path) for file in files]
+    key = json.dumps([repr(scanner), paths])
     location = os.path.join(index_folder(), hashlib.blake2b(key.encode(), digest_size=16).hexdigest())
-    stamps = [stamp_of(os.stat(path)) for path in paths]
-    if (index := _load(location)) and [entry.stamp for entry in index.entries] == stamps:
+    stamps = list(map(_stamp, files))
+    if (index := _load(location)) and index.fits(stamps):
         return index
     os.makedirs(index_folder(), exist_ok=True)
     # Of many ranks that start together, one reads the files and the others wait for its result.
     with FileLock(f"{location}.lock"):
-        if not (index := _load(location)) or [entry.stamp for entry in index.entries] != stamps:
-            _build(location, paths, stamps, format, index)
+        if not (index := _load(location)) or not index.fits(stamps):
+            _build(location, files, stamps, scanner, storage, index)
         return Index(location)
 
 
@@ -80,18 +97,11 @@ def index_folder() -> str:
     return os.path.join(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "feedline", "indexes")
 
 
-def stamp_of(status: os.stat_result) -> list[int]:
+def _stamp(file: StoredFile) -> list[int]:
+    if is_url(file.path):
+        return [file.size, file.sample or 0]
+    status = os.stat(file.path)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def faults_in(path: str, format: Format) -> Iterator[DataError]:
-    """Yield the errors that reading the file meets."""
-    with open(path, "rb", CHUNK_BYTES) as file:
-        try:
-            for block in format.blocks(format.open(file, path, seekable=True), BEGINNING, None):
-                yield from (item for item in block.items if block.damaged and type(item) is DataError)
-        except DataError as error:
-            yield error
 
 
 def _load(location: str) -> Index | None:
@@ -100,47 +110,65 @@ def _load(location: str) -> Index | None:
     return None
 
 
-def _build(location: str, paths: Sequence[str], stamps: list[list[int]], format: Format, old: Index | None) -> None:
+def _build(
+    location: str,
+    files: Sequence[StoredFile],
+    stamps: list[list[int]],
+    scanner: Scanner,
+    storage: Storage,
+    old: Index | None,
+) -> None:
     entries: list[Entry] = []
-    *starts, total = accumulate((stamp[0] for stamp in stamps), initial=0)
+    *starts, total = accumulate((file.size for file in files), initial=0)
     with atomic_write(location) as target, progress_bar("Indexing", total, in_bytes=True) as show:
         target.write(MAGIC)
-        for number, (path, stamp, start) in enumerate(zip(paths, stamps, starts, strict=True)):
-            if old and len(old.entries) == len(paths) and old.entries[number].stamp == stamp:
+        for number, (file, stamp, start) in enumerate(zip(files, stamps, starts, strict=True)):
+            entry = None
+            if old and len(old.entries) == len(files) and old.entries[number].stamp == stamp:
                 old.copy_spans(number, target)
-                entries.append(old.entries[number])
-                continue
-            with open(path, "rb", CHUNK_BYTES) as file:
-                source = format.open(file, path, seekable=True)
-                if not source.seekable:
-                    raise ValueError(
-                        f"{path} is compressed or in UTF-16, so its records cannot be reached by their offsets.\n"
-                        "Unpack it, rewrite it with write_shards, or leave out indexed=True."
-                    )
-                found = _scan(source, format, target, lambda offset, start=start: show(start + offset))  # type: ignore[misc]
-            entries.append(Entry(stamp, *found))
+                entry = old.entries[number]
+            if entry is None or entry.checksum is None:
+                with storage.open(file.path, file.size) as stream:
+                    summed = _Checksummed(stream, show, start)
+                    if entry is None:
+                        buffered = io.BufferedReader(summed, CHUNK_BYTES)
+                        entry = Entry(stamp, *scanner.scan(buffered, file.name, target.write))
+                    entry = entry._replace(checksum=summed.finish())
+            entries.append(entry)
         show(total)
         table = json.dumps(entries).encode()
         target.write(table + _LENGTH.pack(len(table)))
 
 
-def _scan(source: Source, format: Format, target: BinaryIO, show: Callable[[int], None]) -> tuple[int, bool]:
-    """Write the span of each sound record, which reaches to the next record. Return their count, and if any is bad."""
-    records, damaged = 0, False
-    start: int | None = None
-    try:
-        # With no line number to start from, blocks locate their items by offset.
-        for block in format.blocks(source, (0, 0), None):
-            show(block.start[0])
-            for index, item in enumerate(block.items):
-                offset = block.locate(index)
-                if start is not None:
-                    target.write(_SPAN.pack(start, offset))
-                start = None if type(item) is DataError else offset
-                records += start is not None
-            damaged |= block.damaged
-    except DataError:
-        damaged = True
-    if start is not None:
-        target.write(_SPAN.pack(start, source.stream.tell()))
-    return records, damaged
+class _Checksummed(io.RawIOBase):
+    """A file that takes its own checksum while it is scanned, so that it is read once. It also moves the bar."""
+
+    def __init__(self, file: BinaryIO, show: Callable[[int], None], shown_before: int) -> None:
+        self._file, self._show, self._shown_before = file, show, shown_before
+        self._summed = self._checksum = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._file.tell()
+        count: int = self._file.readinto(buffer)  # type: ignore[attr-defined]
+        if start <= self._summed < start + count:
+            self._checksum = zlib.crc32(memoryview(buffer)[self._summed - start : count], self._checksum)
+            self._summed = start + count
+        self._show(self._shown_before + start + count)
+        return count
+
+    def finish(self) -> int:
+        """Read what the scan has left out, and return the checksum."""
+        self._file.seek(self._summed)
+        buffer = bytearray(CHUNK_BYTES)
+        while self.readinto(buffer):
+            pass
+        return self._checksum

@@ -1,0 +1,1 @@
+"""Files of token ids: Megatron's pairs, NumPy's arrays and bare values."""
