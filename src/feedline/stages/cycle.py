@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -17,6 +17,8 @@ from feedline.stages.flatten import BALANCED
 @dataclass(frozen=True, eq=False, repr=False)
 class Cycle(Unary):
     count: int | None = None
+    on_pass_end: Callable[[int], object] | None = None
+    """Is told the number of items in each pass that has ended."""
 
     name = "cycle"
 
@@ -69,6 +71,8 @@ class _Passes:
         return self._ctx.open(self._stage.source, position, passes=(*self._ctx.passes, self._done))
 
     def _next_pass(self) -> bool:
+        if self._stage.on_pass_end is not None:
+            self._stage.on_pass_end(self.stream.count())
         if self.stream.count() == 0 or self._done + 1 == self._stage.count:
             return False
         if self._interrupted:  # Under a filter that keeps nothing more, a prefetching thread would go round for ever.
