@@ -6,8 +6,11 @@ import base64
 import copy
 import sys
 import zlib
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from feedline.core import portable
@@ -23,15 +26,19 @@ if TYPE_CHECKING:
 MAX_AGE = 4
 """The buffer lengths for which a stage that is free to choose may hold an item. It bounds the cost of a restore."""
 
+MOST_SPACING = 256
+"""The most items between two positions of a trail, and so the most that a restore passes over to reach its first."""
+_LEAST_SPACING = 16
+
 _END = object()
+_COUNT = attrgetter("count")
 
 
 class Trail:
-    """Positions of a stream, taken now and then, from which any later one can be named."""
+    """Positions of a stream, taken every `spacing` items or so. Any later one is one of them and a number to skip."""
 
-    def __init__(self, stream: Stream, spec: BufferSpec) -> None:
-        self._stream = stream
-        self._spacing = max(16, min(256, (spec.buffer_size or sys.maxsize) // 16))
+    def __init__(self, stream: Stream, spacing: int) -> None:
+        self._stream, self._spacing = stream, spacing
         self._positions: deque[Position] = deque()
         self.due = 0
         """Call `extend` before reading the item at this index, or any later one."""
@@ -46,12 +53,7 @@ class Trail:
 
     def before(self, index: int) -> Position:
         """The position just before the item at `index`."""
-        positions = self._positions
-        # Positions lie at least `_spacing` apart, so this is the one sought or a later one.
-        found = min((index - positions[0].count) // self._spacing, len(positions) - 1)
-        while positions[found].count > index:
-            found -= 1
-        return positions[found].at(index)
+        return self._positions[bisect_right(self._positions, index, key=_COUNT) - 1].at(index)
 
 
 class Backlog:
@@ -59,20 +61,25 @@ class Backlog:
 
     Its mark says which items were held, not what they were: a restore reopens the input at the oldest and takes those
     back. With `store=True` the mark holds the items instead. `held` is complete once `ctx`'s restores have run.
+
+    It reads an item only when the stage asks for it, so errors and skips in the input come in their turn.
     """
 
     def __init__(self, ctx: Context, source: Stage, spec: BufferSpec, mark: Any, *, store: bool = False) -> None:
         self._ctx = ctx
         self._store = store
-        ctx.run.exact |= store
+        ctx.run.marks_every_item |= store
         self._max_items = spec.buffer_size or sys.maxsize
         self._max_bytes = spec.max_bytes
         self._sizes: dict[int, int] = {}
         self.input = ctx.open(source, None if mark is None else mark["input"])
         self._items = self.input.items
-        self._trail = Trail(self.input, spec)
+        self._trail = Trail(self.input, max(_LEAST_SPACING, min(MOST_SPACING, self._max_items // 16)))
         self.held: dict[int, Any] = {}
-        """Oldest first. Change it only through `pull` and `release`."""
+        """Oldest first. Change it only through the methods here."""
+        self.input.held = self.held
+        self.incoming: Iterator[int] = self._read_on()
+        """Each step reads and holds one more item, and gives its index. A loop over it is a faster `pull`."""
         self.nbytes = 0
         """Counted only under a limit in bytes."""
         self.read = self._oldest = 0
@@ -84,6 +91,8 @@ class Backlog:
         self._released: list[int] = []
         self._admitted: list[Any] = []
         self._originals: dict[int, Any] = {}
+        self._plain = self._max_bytes is None and not store
+        """Whether holding an item takes no more than putting it into `held`."""
         if mark is not None:
             self.read, self.ended = int(mark["read"]), bool(mark["ended"])
             self._oldest = int(mark["oldest"])
@@ -96,7 +105,7 @@ class Backlog:
                 expected = mark["trace"]
                 ctx.on_restore(lambda: self._replay(indices, expected))
         ctx.holding.append(self.held)
-        ctx.on_close(self.held.clear)
+        ctx.on_close(self._close)
 
     @property
     def full(self) -> bool:
@@ -105,58 +114,82 @@ class Backlog:
     @property
     def oldest(self) -> int:
         """The index of the oldest item held, or `read` if there is none."""
-        index, held, read = self._oldest, self.held, self.read
-        while index < read and index not in held:
-            index += 1
-        self._oldest = index
-        return index
+        if self._oldest not in self.held:
+            self._oldest = next(filter(self.held.__contains__, range(self._oldest, self.read)), self.read)
+        return self._oldest
+
+    def held_from(self) -> int:
+        """An index at or before `oldest`. Unlike that, it is safe to ask for on any thread."""
+        return self._oldest
+
+    def _read_on(self) -> Iterator[int]:
+        held, items, plain = self.held, self._items, self._plain
+        while not self.ended:
+            if self.read >= self._trail.due:
+                self._extend_trail()
+            due = self._trail.due
+            for index, item in zip(range(self.read, due), items, strict=False):
+                self.read = index + 1
+                if plain:
+                    held[index] = item
+                else:
+                    self._hold(index, item)
+                yield index
+            self.ended = self.read < due
+
+    def _extend_trail(self) -> None:
+        self._trail.extend(self.oldest)
+        if len(self._released) > len(self.held) + 64:
+            self._take_copy()
 
     def pull(self) -> int | None:
         """Read and hold the next item, and return its index, or `None` at the end."""
-        if self.ended:
-            return None
-        index = self.read
-        if index >= self._trail.due:
-            self._trail.extend(self.oldest)
-            if len(self._released) > len(self.held) + 64:
-                self._take_copy()
-        item = next(self._items, _END)
-        if item is _END:
-            self.ended = True
-            return None
-        self.read = index + 1
-        if self._max_bytes is None and not self._store:
-            self.held[index] = item
-        else:
-            self._hold(index, item)
-        return index
+        return next(self.incoming, None)
+
+    def fill(self, n: int = sys.maxsize) -> None:
+        """Read up to `n` items, and stop early at the end or when the buffer is full."""
+        if self._max_bytes is None:
+            deque(islice(self.incoming, max(0, min(n, self._max_items - len(self.held)))), maxlen=0)
+            return
+        for _ in range(n):
+            if self.full or self.pull() is None:
+                return
 
     def release(self, index: int) -> Any:
         """Stop holding an item, and return it."""
         self._released.append(index)
+        if self._plain:
+            return self.held.pop(index)
         if self._max_bytes is not None:
             self.nbytes -= self._sizes.pop(index)
         if self._store:
             del self._originals[index]
         return self.held.pop(index)
 
+    def release_all(self, indices: Sequence[int]) -> list[Any]:
+        """Stop holding some items, and return them."""
+        if not self._plain:
+            return [*map(self.release, indices)]
+        self._released += indices
+        return [*map(self.held.pop, indices)]
+
     def trace(self) -> Trace | None:
-        """For the `origin` of a stage that gives on only items that it held."""
+        """For the cursor of a stage that gives on only items that it held."""
         return None if self.ended or self._store else self.input.trace()
 
     def mark(self) -> dict[str, Any]:
         oldest, replayed = self.oldest, bool(self.held) and not self._store
         changes = (self._copy, range(self._copied_at, self.read), self._released, len(self._released))
-        mark = {
-            "input": self._trail.before(oldest) if replayed else self.input.position(),
-            "read": self.read,
-            "ended": self.ended,
-            "oldest": oldest,
-            "held": Deferred(_pack, oldest, *changes),
-        }
+        position = self._trail.before(oldest) if replayed else self.input.position()
+        mark = _mark(position, self.read, self.ended, oldest, changes)
         if self._store:
             return mark | {"items": Deferred(_stored, self._admitted, *changes)}
-        return mark | {"trace": Deferred(replay_check, self.input.trace()) if replayed and not self.ended else None}
+        mark["trace"] = Deferred(replay_check, self.input.trace()) if replayed and not self.ended else None
+        return mark
+
+    def _close(self) -> None:
+        self.held.clear()
+        self.incoming = iter(())  # It refers to the last item that it read.
 
     def _hold(self, index: int, item: Any) -> None:
         self.held[index] = item
@@ -189,6 +222,58 @@ class Backlog:
             if expected is not None and (found := replay_check(self.input.trace())) != expected:
                 raise self._ctx.diverged(f"the replay of its input arrived at {found}, and not at {expected}")
         self._take_copy()
+
+
+class Remainder:
+    """A backlog for a stage that hands most items on at once, and holds at most the last one that it read.
+
+    The stage reads `input.items` itself, calls `note` now and then, and says what it holds only when it takes a mark.
+    The marks are those of a `Backlog`.
+    """
+
+    def __init__(self, ctx: Context, source: Stage, mark: Any) -> None:
+        self._ctx = ctx
+        self._restored = Backlog(ctx, source, BufferSpec(1), mark)
+        self.input = self._restored.input
+        self.ended = self._restored.ended
+        """The stage sets it on meeting the end of the input."""
+        self._earlier: Position | None = None
+        self._latest: Position | None = None
+        self.due = 0
+        """Call `note` soon after this many items have been read."""
+
+    @property
+    def restored(self) -> list[Any]:
+        """The item that was held at the checkpoint, if there was one, once the restores have run."""
+        return list(self._restored.held.values())
+
+    def note(self) -> None:
+        """Take a position of the input, from which a restore can reach later items. Call it before the first read."""
+        if self._latest is None and self._restored.held:
+            self._latest = self._restored.mark()["input"]
+            self._restored.release_all(list(self._restored.held))
+        position = self.input.position()
+        if self._latest is None or position.count > self._latest.count:
+            self._earlier, self._latest = self._latest, position
+        self.due = position.count + (_LEAST_SPACING if self._ctx.run.marks_every_item else MOST_SPACING)
+
+    def trace(self) -> Trace | None:
+        return None if self.ended else self.input.trace()
+
+    def mark(self, holding: bool) -> dict[str, Any]:
+        if self._latest is None:
+            return self._restored.mark()
+        read = self.input.count()
+        oldest = read - holding
+        before = self._latest if self._latest.count <= oldest else self._earlier
+        position = before.at(oldest) if holding and before else self.input.position()
+        mark = _mark(position, read, self.ended, oldest, ((), range(oldest, read), (), 0))
+        mark["trace"] = Deferred(replay_check, self.input.trace()) if holding else None
+        return mark
+
+
+def _mark(position: Position, read: int, ended: bool, oldest: int, changes: tuple[Any, ...]) -> dict[str, Any]:
+    return {"input": position, "read": read, "ended": ended, "oldest": oldest, "held": Deferred(_pack, oldest, *changes)}
 
 
 def _pack(oldest: int, start: Iterable[int], admitted: range, released: Sequence[int], upto: int) -> str:

@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from feedline.core import seeds
+from feedline.core.lineage import Lineage
+from feedline.core.origins import Origin, unknown
 from feedline.core.stage import WHOLE, Length, Share, Stage, Trait
 from feedline.core.stream import Cursor, drain
-from feedline.core.traces import Trace
+from feedline.core.traces import Trace, Traces
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
 
 _BLOCK = 2048
+_RECALLED_BLOCKS = 32
+
+
+Mover: TypeAlias = "Callable[[seeds.Integers], seeds.Integers]"
+
+
+class Reordering(Protocol):
+    """A move that gives each index another, and no two the same. It has to be hashable."""
+
+    def bind(self, ctx: Context) -> Mover: ...
 
 
 class Shift(NamedTuple):
@@ -27,10 +40,11 @@ class Permutation(NamedTuple):
     node: str
     seed: int | None
     fixed: bool = False
-    """The same in every pass."""
+    """The same in every pass, and for every seed of a loader."""
 
-    def key(self, ctx: Context) -> int:
-        return seeds.key(self.seed, self.node) if self.fixed else ctx.key(self.node, seed=self.seed, whole=True)
+    def bind(self, ctx: Context) -> Mover:
+        key = seeds.key(self.seed, self.node) if self.fixed else ctx.key(self.node, seed=self.seed, whole=True)
+        return partial(seeds.permute, key, self.size)
 
 
 class Within(NamedTuple):
@@ -45,9 +59,12 @@ class Indices(Stage):
     """`range(size)`, or one lane's part of it, sent through `moves`, and then looked up in `table` if there is one."""
 
     size: int
-    moves: tuple[Shift | Permutation | Within, ...] = ()
+    moves: tuple[Shift | Within | Reordering, ...] = ()
     dealt: bool = False
     table: Sequence[Any] | None = None
+    records: Callable[[int], Any] | None = None
+    """Where a later map looks the indices up, its function, for `Origin`. Its method `place(index)`, if it has one,
+    gives the record's file and its number there."""
 
     name = "items"
 
@@ -55,7 +72,7 @@ class Indices(Stage):
     def traits(self) -> Trait:
         return Trait.KEEPS_NUMBERS | Trait.PORTABLE.when(self.table is None or isinstance(self.table, range))
 
-    def then(self, move: Shift | Permutation | Within) -> Indices:
+    def then(self, move: Shift | Within | Reordering) -> Indices:
         return replace(self, moves=(*self.moves, move))
 
     @property
@@ -71,17 +88,52 @@ class Indices(Stage):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         walk = _Walk(self, ctx, 0 if mark is None else int(mark))
-        return Cursor(chain.from_iterable(walk.blocks()), walk.mark, walk.skip, walk.trace)
+        return Cursor(chain.from_iterable(walk.blocks()), walk.mark, walk.skip, walk.trace, walk)
 
 
-class _Walk:
-    """Goes through a lane's steps a block at a time, so that each item costs only a built-in iterator's time."""
+class _Table:
+    """The records of an indexed source, by their index in it."""
+
+    def __init__(self, stage: Indices) -> None:
+        self._read = stage.records if stage.table is None else stage.table.__getitem__
+        self._place: Callable[[int], tuple[str, int]] | None = getattr(stage.records, "place", None)
+
+    def origins(self, number: int) -> list[Origin]:
+        return unknown() if self._read is None else [Origin(self, number)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels in traces, where it must not take the data along."""
+        return type(None), ()
+
+    def path(self, key: int) -> str | None:
+        return None if self._place is None else self._place(key)[0]
+
+    def index(self, key: int) -> int:
+        return key if self._place is None else self._place(key)[1]
+
+    def place(self, key: int) -> str | None:
+        return None if self._place is None else "{}, record {:,}".format(*self._place(key))
+
+    def read(self, key: int) -> Any:
+        assert self._read is not None
+        return self._read(key)
+
+
+class _Walk(Lineage):
+    """Goes through a lane's steps a block at a time, so that each item costs only a built-in iterator's time.
+
+    It is its own lineage. Unless a `Within` leaves steps out, output `k` is step `k`, whose index can be worked out.
+    """
 
     def __init__(self, stage: Indices, ctx: Context, step: int) -> None:
-        self._stage = stage
+        super().__init__()
+        self._stage, self._table = stage, _Table(stage)
+        self.logs = self.recalls = stage.dense
+        self._recalled: dict[int, Sequence[int]] = {}
+        """The indices in the blocks of steps that were last asked about."""
         lane, lanes = ctx.share if stage.dealt else WHOLE
         self._positions = range(lane, stage.size, lanes)
-        self._keys = {move: move.key(ctx) for move in stage.moves if isinstance(move, Permutation)}
+        self._movers = {move: move.bind(ctx) for move in stage.moves if not isinstance(move, Shift | Within)}
         self._next_step = step
         self._steps: Sequence[int] = ()
         self._indices: Sequence[int] = ()
@@ -127,11 +179,11 @@ class _Walk:
         for move in self._stage.moves:
             if isinstance(move, Shift):
                 indices = indices + move.by
-            elif isinstance(move, Permutation):
-                indices = seeds.permute(self._keys[move], move.size, indices)
-            else:
+            elif isinstance(move, Within):
                 inside = (move.start <= indices) & (indices < move.stop)
                 kept, indices = kept[inside], indices[inside] - move.start
+            else:
+                indices = self._movers[move](indices)
         return steps if len(kept) == len(steps) else kept.tolist(), indices.tolist()
 
     def mark(self) -> int:
@@ -140,9 +192,26 @@ class _Walk:
 
     def trace(self) -> Trace:
         try:
-            return self._indices[-1 - self._remaining()], None
+            return self._indices[-1 - self._remaining()], None, self._table
         except IndexError:  # Nothing has been taken yet.
-            return -1, None
+            return -1, None, None
+
+    def traces(self, start: int, stop: int) -> Traces:
+        loaded = self._start
+        if loaded <= start and stop <= loaded + len(self._indices):
+            return Traces(self._indices[start - loaded : stop - loaded], (), self._table)
+        return Traces(self._move(range(start, stop))[1], (), self._table)
+
+    def origins(self, output: int) -> list[Origin]:
+        if not self.logs:
+            return super().origins(output)
+        block, at = divmod(output, _BLOCK)
+        if (indices := self._recalled.get(block)) is None:
+            if len(self._recalled) > _RECALLED_BLOCKS:
+                self._recalled = {}
+            stop = min((block + 1) * _BLOCK, len(self._positions))
+            indices = self._recalled[block] = self._move(range(block * _BLOCK, stop))[1]
+        return self._table.origins(indices[at])
 
     def skip(self, n: int) -> int:
         done = drain(self._left, n)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, compress, islice, repeat
 from typing import TYPE_CHECKING, Any
 
+from feedline.core.lineage import Lineage, Through
 from feedline.core.marks import Position
 from feedline.core.stage import Trait
 from feedline.core.traces import FilePlace, Trace
@@ -37,10 +38,13 @@ class Cursor:
     """Pass over up to `n` outputs faster than by making them, and return how many there were."""
 
     trace: Callable[[], FilePlace | Trace | None] | None = None
-    """Where the last output came from: its place in a file, or the trace of the last input item that went into it.
+    """The last output's place in a file, or the trace of the input item that was read last for it.
 
     It must come out the same after a restore, so give the trace only of an input that was read for that output.
     """
+
+    lineage: Lineage | None = None
+    """Which input items each output was made of. Without it, `Loader.origins` finds that out on a replay."""
 
 
 class Following(Cursor):
@@ -63,9 +67,12 @@ class Stream:
     """An open stage as its consumer sees it. Iterate `items`; the methods describe the last item taken from it."""
 
     items: Iterator[Any]
+    lineage: Lineage
 
     def __init__(self, ctx: Context, cursor: Cursor, start: int) -> None:
         self.ctx = ctx
+        self.held: Container[int] | None = None
+        """If a backlog reads this stream, the numbers of the outputs that it holds."""
         self._cursor = cursor
         self._own = iter(cursor.items)
         # `compress` takes a ticket only after an item has come, so the tickets left count the items at C speed.
@@ -76,10 +83,13 @@ class Stream:
         self._transparent = Trait.TRANSPARENT in traits
         if isinstance(cursor, Following):
             self.items = self._own
-            for name in ("count", "position", "skip", "trace"):
+            for name in ("count", "position", "skip", "trace", "lineage"):
                 setattr(self, name, getattr(cursor.stream, name))
         else:
             self.items = compress(self._own, tickets)
+            inputs = ctx.streams if self._transparent and cursor.lineage is None else ()
+            self.lineage = cursor.lineage or (Through(inputs[0]) if len(inputs) == 1 else Lineage())
+            self.lineage.begin(self.count)
             if cursor.trace is not None and Trait.KEEPS_NUMBERS in traits:
                 self.trace = cursor.trace  # type: ignore[method-assign, assignment]
 
@@ -104,11 +114,13 @@ class Stream:
             return drain(self.items, n)
         done = self._cursor.skip(n)
         self._total += done
+        if done:
+            self.lineage.skipped(self.count() - done)
         return done
 
     def trace(self) -> Trace:
         came_from = self._cursor.trace
-        return self._total - self._tickets_left() - 1, came_from() if came_from else None
+        return self._total - self._tickets_left() - 1, came_from() if came_from else None, self.lineage
 
     def close(self) -> None:
         """Release what this stage and its inputs hold. Closing twice is harmless."""

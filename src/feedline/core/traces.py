@@ -1,8 +1,15 @@
-"""Where an item came from: for its random numbers, for error notes, and for checking a replay."""
+"""An item's trace, which keys its random numbers, names it in errors, and shows whether a replay was faithful."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from typing import Any, NamedTuple, Protocol, TypeAlias, overload
+
+from feedline.core.origins import Origin
+from feedline.core.terminal import printable
+
+_MOST_PLACES_NAMED = 3
 
 
 class FilePlace(NamedTuple):
@@ -16,26 +23,87 @@ class FilePlace(NamedTuple):
         return f"{self.file}, {self.unit} {self.offset:,}"
 
 
-Trace: TypeAlias = "tuple[int, FilePlace | Trace | None]"
-"""An item's number, and what came before: its `FilePlace`, or the trace of the last input that went into it.
+class Numbered(Protocol):
+    """Knows the origins of items by the number in their traces."""
+
+    def origins(self, number: int, /) -> list[Origin]: ...
+
+
+Trace: TypeAlias = "tuple[int, FilePlace | Trace | None, Numbered | None]"
+"""An item's number; its `FilePlace`, or the trace of the input last read for it; and who can give its origins.
 
 Maps and stages that only drop items keep the number, so it is an index into an indexed source, or else a position in
 the output of the last stage that regrouped or reordered items.
 """
 
 
+class FilePlaces:
+    """The places of many records, as one list for each field."""
+
+    def __init__(self, files: list[str], units: list[str], offsets: list[int]) -> None:
+        self._columns = files, units, offsets
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, at: Any) -> Any:
+        files, units, offsets = self._columns
+        kind: Any = FilePlaces if isinstance(at, slice) else FilePlace
+        return kind(files[at], units[at], offsets[at])
+
+    def __iter__(self) -> Iterator[FilePlace]:
+        return map(FilePlace, *self._columns)
+
+
+class Traces(Sequence["Trace"]):
+    """The traces of many items, each of which is put together only if it is asked for.
+
+    `earlier` has their second parts. Where it is too short, those are `None`.
+    """
+
+    def __init__(self, numbers: Sequence[int], earlier: FilePlaces | Traces | tuple[()], by: Numbered | None) -> None:
+        self.numbers, self._earlier, self._by = numbers, earlier, by
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @overload
+    def __getitem__(self, at: int) -> Trace: ...
+    @overload
+    def __getitem__(self, at: slice) -> Traces: ...
+    def __getitem__(self, at: int | slice) -> Trace | Traces:
+        if isinstance(at, slice):
+            return Traces(self.numbers[at], self._earlier[slice(*at.indices(len(self))[:2])], self._by)
+        number, at = self.numbers[at], at % len(self)
+        earlier: Any = self._earlier
+        return number, earlier[at] if at < len(earlier) else None, self._by
+
+    def __iter__(self) -> Iterator[Trace]:
+        return zip(self.numbers, chain(self._earlier, repeat(None)), repeat(self._by))
+
+
+def numbers_of(traces: Sequence[Trace]) -> Sequence[int]:
+    return traces.numbers if isinstance(traces, Traces) else [trace[0] for trace in traces]
+
+
 def replay_check(trace: Trace) -> list[int]:
     """The numbers in a trace. A faithful replay arrives at the same ones, wherever the files have been moved."""
-    number, before = trace
+    number, before = trace[:2]
     if before is None:
         return [number]
     return [number, before.offset] if isinstance(before, FilePlace) else [number, *replay_check(before)]
 
 
 def locate(trace: Trace, item: Any = None) -> str:
-    """Name an item for a message."""
-    number, before = trace
-    known = [str(before)] if isinstance(before, FilePlace) else []
+    """Name an item for a message, with the places of the records that it was made of."""
+    number, before, *by = trace
+    known = []
+    if isinstance(before, FilePlace):
+        known = [str(before)]
+    elif by and by[0] is not None:
+        places = list(dict.fromkeys(origin.place for origin in by[0].origins(number) if origin.exact and origin.place))
+        more = [f"and {len(places) - _MOST_PLACES_NAMED:,} more"] * (len(places) > _MOST_PLACES_NAMED)
+        known = ["; ".join(map(str, places[:_MOST_PLACES_NAMED] + more))] * bool(places)
     if isinstance(item, dict):
         known += [str(item[name]) for name in ("__url__", "__key__")[len(known) :] if name in item]
     return f"item {number:,}" + (f" ({', '.join(known)})" if known else "")
@@ -47,5 +115,5 @@ def blame(error: BaseException, stage: str, place: str) -> BaseException:
         # Left as it is, it would pass for the end of the data.
         cause, error = error, RuntimeError(f"The function raised {type(error).__name__}.")
         error.__cause__ = cause
-    error.add_note(f"In {stage}, on {place}.")
+    error.add_note(printable(f"In {stage}, on {place}."))
     return error

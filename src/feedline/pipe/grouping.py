@@ -133,6 +133,7 @@ class Grouping(PipeBase[T_co]):
         pad: PerField = 0,
         too_long: Literal["raise", "truncate", "drop"] = "raise",
         buffer_size: BufferSize = DEFAULT_BUFFER,
+        keep: str | Sequence[str] = (),
     ) -> Pipe[dict[str, NDArray[Any]]]:
         """Turn token sequences, or dicts of arrays of one length, into rows of `length` tokens.
 
@@ -147,17 +148,24 @@ class Grouping(PipeBase[T_co]):
         Args:
             split: Lay the sequences end to end and cut them at each row's end. With `False` they stay whole, and are
                 chosen from a buffer so as to leave the least padding.
-            end_token: Added after each sequence: one value for all fields, or a dict with one for each.
-            pad: Fills a row up: one value for all fields, or a dict, in which a field that is left out gets 0.
+            end_token: Added after each sequence: a dict with a value for each field, or a token's id. An id goes into
+                `tokens`, `input_ids` and `labels`, and adds 1 to `attention_mask`; other fields need the dict.
+            pad: Fills a row up: a dict, in which a field that is left out gets 0, or one value. Where the items have a
+                field of tokens, that value is for those fields alone.
             too_long: With `split=False`, what becomes of a sequence that is longer than a row.
             buffer_size: With `split=False`, how many sequences there are to choose from.
+            keep: Fields that have one value for a whole item, such as its URL. A row gets a list of the values, one for
+                each segment.
         """
+        kept = (keep,) if isinstance(keep, str) else tuple(keep) if isinstance(keep, Sequence) else (keep,)
+        if not all(isinstance(name, str) for name in kept):
+            raise TypeError(f"keep must be a field's name, or a list of names, not {keep!r}.")
         length, spec = checks.positive("length", length), buffer_spec(buffer_size)
         checks.one_of("too_long", too_long, ("raise", "truncate", "drop"))
         if split and too_long != "raise":
             raise ValueError("With split=True no sequence is too long.\nPass split=False, or leave too_long out.")
         end = None if end_token is None else _per_field("end_token", end_token)
-        return self._of(Pack(self._stage, length, bool(split), end, _per_field("pad", pad), too_long, spec))
+        return self._of(Pack(self._stage, length, bool(split), end, _per_field("pad", pad), too_long, spec, kept))
 
 
 def _per_field(name: str, value: Any) -> Any:

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.lineage import Batches
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 
@@ -42,9 +43,12 @@ class Batch(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
-        return Cursor(
-            self._items(stream), stream.position, lambda n: self._batches(stream.skip(n * self.n)), trace=stream.trace
-        )
+
+        def skip(n: int) -> int:
+            return self._batches(stream.skip(n * self.n))
+
+        lineage = Batches(stream, self.n, 0 if mark is None else int(mark["count"]))
+        return Cursor(self._items(stream), stream.position, skip, stream.trace, lineage)
 
     def _items(self, stream: Stream) -> Iterator[list[Any]]:
         n, items, trace = self.n, stream.items, stream.trace

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.errors import DataError
+from feedline.core.lineage import Picks
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary
 from feedline.core.stream import Cursor, drain, fused
 from feedline.core.traces import Trace, blame, locate
@@ -23,6 +24,8 @@ class Flatten(Unary):
     depth: int = 1
     """Levels to take apart; -1 for all nested lists."""
     title: str = "unbatch()"
+    unbatches: bool = field(default=True, kw_only=True)
+    """Its input gives batches, which may be nested or dicts of columns, and not plain iterables."""
     total: Callable[[], int | None] | None = None
     """The number of outputs that the user has promised."""
 
@@ -54,11 +57,11 @@ class Flatten(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         flat = _Flat(self, ctx, mark)
-        return Cursor(flat.items(), flat.mark, trace=flat.trace)
+        return Cursor(flat.items(), flat.mark, trace=flat.trace, lineage=flat.lineage)
 
     def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         """The parts of each item."""
-        if self.title != "unbatch()":
+        if not self.unbatches:
             return items
         return (item if type(item) is list and self.depth == 1 else _unbatched(item, self.depth) for item in items)
 
@@ -90,6 +93,7 @@ class _Flat:
         """What is left of the item that a restore stopped in."""
         self._anchor: Any = None
         self._anchor_wanted = True
+        self.lineage = Picks()
         if self._given:
             ctx.on_restore(self._restore)
 
@@ -101,11 +105,12 @@ class _Flat:
             raise self._ctx.diverged(f"an item that had given {self._given:,} parts now gives fewer")
 
     def items(self) -> Iterator[Any]:
-        stream, exact = self._input, self._ctx.run.exact
+        stream, exact = self._input, self._ctx.run.marks_every_item
         groups = self._stage.groups(stream.items)
         if self._rest is None:
             self._anchor = stream.position()
         for parts in chain(() if self._rest is None else [self._rest], groups):
+            self.lineage.repeat(stream)
             try:
                 for part in parts:
                     self._given += 1

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.context import Context
+from feedline.core.lineage import Picks
 from feedline.core.stage import (
     ENDLESS,
     Length,
@@ -175,26 +176,32 @@ class Filter(Dropping):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source, mark)
-        items = self._items(ctx, stream) if self.decided_at is None else self._decided(stream, self.decided_at)
-        return Cursor(items, stream.position, trace=stream.trace)
+        lineage = Picks()
+        kept = self._kept(ctx, stream, lineage) if self.decided_at is None else self._decided(stream, lineage)
+        return Cursor(kept, stream.position, trace=stream.trace, lineage=lineage)
 
-    def _items(self, ctx: Context, stream: Stream) -> Iterator[Any]:
+    def _kept(self, ctx: Context, stream: Stream, lineage: Picks) -> Iterator[Any]:
         keeps = self.step.in_caller(ctx, stream)
+        lineage.follow(stream)
         for item in stream.items:
             try:
                 if not keeps(item):
+                    lineage.follow(stream)
                     continue
             except Exception as error:
                 raise blame(error, self.label, locate(stream.trace(), item))  # noqa: B904 - `blame` has chained it
             yield item
 
-    @staticmethod
-    def _decided(stream: Stream, step: int) -> Iterator[Any]:
+    def _decided(self, stream: Stream, lineage: Picks) -> Iterator[Any]:
+        step = self.decided_at or 0
+        lineage.follow(stream)
         for item in stream.items:
             if type(item) is not Stopped or item.step > step:
                 yield item
             elif item.error is not None:
                 raise item.error
+            else:
+                lineage.follow(stream)
 
 
 def below_maps(stage: Unary, *, past_random: bool = True) -> Stage:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.lineage import Through
 from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Trait, Unary, pinned
 from feedline.core.stream import Cursor
 from feedline.stages.maps import below_maps
@@ -45,7 +46,7 @@ class Deal(Unary):
             others = gap()
             return len(range(others, stream.skip(others + (n - 1) * lanes + 1), lanes))
 
-        return Cursor(items(), stream.position, skip, stream.trace)
+        return Cursor(items(), stream.position, skip, stream.trace, Through(stream, lane, lanes))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

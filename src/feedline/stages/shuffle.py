@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from heapq import heapify, heappop, heappush
-from itertools import chain, count
+from heapq import heapify, heappop, heappush, heappushpop
+from itertools import chain, count, islice, repeat
+from operator import and_, lshift, or_
 from typing import Any, Literal
 
 from feedline.core import seeds
@@ -13,11 +14,15 @@ from feedline.core.backlog import MAX_AGE, Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Permutation
+from feedline.core.lineage import Order
 from feedline.core.stage import WHOLE, Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor
+from feedline.core.traces import Traces
 
 _INDEX_BITS = 56
+_INDEX_MASK = 2**_INDEX_BITS - 1
 _BLOCK = 512
+_FEWEST_PLANNED = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,13 +78,35 @@ class Shuffle(_Shuffle):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         store = self.checkpoint == "items"
         backlog = Backlog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"], store=store)
-        slide = _Slide(backlog, ctx.key(seed=self.seed), 0 if mark is None else int(mark["scale"]))
-        return Cursor(slide.items(), lambda: {"backlog": backlog.mark(), "scale": slide.scale}, trace=backlog.trace)
+        order = _ShuffleOrder(backlog, None if store else self.buffer)
+        slide = _Slide(backlog, order, self.buffer, ctx.key(seed=self.seed), 0 if mark is None else int(mark["scale"]))
+
+        def take_mark() -> dict[str, Any]:
+            return {"backlog": backlog.mark(), "scale": slide.scale}
+
+        return Cursor(slide.items(), take_mark, trace=backlog.trace, lineage=order)
+
+
+class _ShuffleOrder(Order):
+    """A buffer of a fixed length reads one item for each that it gives, so past traces follow from the input's."""
+
+    def __init__(self, backlog: Backlog, spec: BufferSpec | None) -> None:
+        super().__init__(backlog.input, backlog.held_from)
+        self._backlog = backlog
+        self._length = (spec.buffer_size or 0) if spec is not None and spec.max_bytes is None else 0
+        self.recalls = bool(self._length) and self._input.recalls
+
+    def traces(self, start: int, stop: int) -> Traces:
+        read = self._backlog.read
+        ahead = read - len(self._backlog.held) - self.count() + self._length - 1
+        first, last = start + ahead, min(stop + ahead, read)
+        return Traces(range(start, stop), self._input.traces(first, last) if first < last else (), self)
 
 
 class _Slide:
-    def __init__(self, backlog: Backlog, key: int, scale: int) -> None:
-        self._backlog, self._key = backlog, key
+    def __init__(self, backlog: Backlog, order: Order, spec: BufferSpec, key: int, scale: int) -> None:
+        self._backlog, self._order, self._key = backlog, order, key
+        self._fixed_length = spec.buffer_size if spec.max_bytes is None else None
         self.scale = scale
         """The buffer length that delays are measured in. Under a limit in bytes it follows the number held."""
 
@@ -87,21 +114,20 @@ class _Slide:
         """For each item, when it is due and its index, in one integer that sorts by both."""
         import numpy as np
 
-        positions = np.array(indices, dtype=np.int64)
+        positions = np.arange(indices.start, indices.stop) if isinstance(indices, range) else np.array(indices)
         u = seeds.fractions(self._key, positions)
         cube = u * u * u
         # Close to the exponential delay of a classic buffer, with the same mean, but bounded by MAX_AGE. A logarithm
         # would not give the same bits on every platform; sums and products do.
         delay = (1.25 * u + 2.7 * (cube * cube)) * self.scale
         # The items that fill the buffer start level, so an input that fits in it is permuted uniformly.
-        due = ((np.maximum(positions, self.scale) + delay) * 2.0**20).tolist()
-        return [int(time) << _INDEX_BITS | index for time, index in zip(due, indices, strict=True)]
+        due = ((np.maximum(positions, self.scale) + delay) * 2.0**20).astype(np.int64).tolist()
+        return list(map(or_, map(lshift, due, repeat(_INDEX_BITS)), indices))
 
     def items(self) -> Iterator[Any]:
-        backlog = self._backlog
-        held, pull, release = backlog.held, backlog.pull, backlog.release
-        while not backlog.full and pull() is not None:
-            pass
+        backlog, order = self._backlog, self._order
+        held, incoming, release = backlog.held, backlog.incoming, backlog.release
+        backlog.fill()
         while held:
             if not self.scale or not (backlog.ended or self.scale // 2 <= len(held) <= self.scale * 2):
                 self.scale = len(held)
@@ -111,11 +137,27 @@ class _Slide:
             fewest, most, max_age = self.scale // 2, self.scale * 2, MAX_AGE * self.scale
             oldest = 0
             while held and (fewest <= len(held) <= most or backlog.ended):
-                if backlog.read - oldest >= max_age and backlog.read - (oldest := backlog.oldest) >= max_age:
+                # The number of items that can be read before the oldest has to leave for its age.
+                slack = oldest + max_age - backlog.read
+                if slack < _BLOCK:
+                    slack = (oldest := backlog.oldest) + max_age - backlog.read
+                if slack <= 0:
                     index = oldest
                 else:
-                    while (index := heappop(heap) & (2**_INDEX_BITS - 1)) not in held:
+                    while (index := heappop(heap) & _INDEX_MASK) not in held:
                         pass  # It has left by age.
+                order.append(index)
                 yield release(index)
-                while not backlog.full and pull() is not None:
+                if slack > _FEWEST_PLANNED and len(heap) == len(held) and len(held) + 1 == self._fixed_length:
+                    # One item comes in for each that leaves, and which leaves depends on indices alone. So the order
+                    # can be worked out for many items at once, before any of them is read.
+                    tickets = list(islice(coming, min(slack - 1, _BLOCK)))
+                    leaving = list(map(and_, map(heappushpop, repeat(heap), tickets), repeat(_INDEX_MASK)))
+                    order.plan(leaving)
+                    for index, _ in zip(leaving, incoming, strict=False):
+                        yield release(index)
+                    if backlog.ended:
+                        order.plan([])
+                        break  # The heap has gone past the end of the input, and is made again.
+                while not backlog.full and next(incoming, None) is not None:
                     heappush(heap, next(coming))

@@ -11,6 +11,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Shift
+from feedline.core.lineage import Picks, Through
 from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Following, Stream
 from feedline.stages.cycle import surely_endless
@@ -72,7 +73,10 @@ class Header(_Slice):
                     if count() >= limit:
                         return
 
-        return Cursor(items(), stream.position, lambda n: stream.skip(min(n, limit - stream.count())), stream.trace)
+        def skip(n: int) -> int:
+            return stream.skip(min(n, limit - stream.count()))
+
+        return Cursor(items(), stream.position, skip, stream.trace, Through(stream))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,6 +98,7 @@ class Skip(_Slice):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         share = self._input_share(ctx.share)
         stream, first = ctx.open(self.source, mark, share=share), self.own(share)
+        lineage = Picks()
 
         def skip(n: int) -> int:
             stream.skip(first - stream.count())
@@ -101,9 +106,10 @@ class Skip(_Slice):
 
         def items() -> Iterator[Any]:
             skip(0)
+            lineage.follow(stream)
             yield from stream.items
 
-        return Cursor(items(), stream.position, skip, stream.trace)
+        return Cursor(items(), stream.position, skip, stream.trace, lineage)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

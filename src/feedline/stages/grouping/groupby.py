@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from typing import Any
@@ -10,11 +11,10 @@ from typing import Any
 from feedline.core.backlog import Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
+from feedline.core.lineage import Groups
 from feedline.core.stage import Trait, Unary, function_name
 from feedline.core.stream import Cursor
 from feedline.core.traces import blame, locate
-
-_FEW = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,86 +45,62 @@ class GroupBy(Unary):
         }
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        groups = _Groups(self, ctx, mark)
-        return Cursor(groups.items(), groups.mark, trace=groups.trace)
+        backlog = Backlog(ctx, self.source, self.buffer, mark)
+        lineage = Groups(backlog.input, backlog.held_from)
+        return Cursor(_Grouper(self, backlog, lineage).items(), backlog.mark, trace=backlog.trace, lineage=lineage)
 
 
-class _Groups(Backlog):
-    """The groups follow from which items are held, so the backlog's mark is all the state that there is.
+class _Grouper:
+    """The groups follow from which items are held, so the backlog's mark is all the state that there is."""
 
-    Calling `pull` and `release` for each item would double the cost of grouping, so it does their work in its own loop.
-    """
-
-    def __init__(self, stage: GroupBy, ctx: Context, mark: Any) -> None:
-        super().__init__(ctx, stage.source, stage.buffer, mark)
-        self._stage = stage
+    def __init__(self, stage: GroupBy, backlog: Backlog, lineage: Groups) -> None:
+        self._stage, self._backlog, self._lineage = stage, backlog, lineage
         self._groups: dict[Hashable, list[int]] = {}
         self._by_size: list[tuple[int, int, Any]] = []
         """A heap that is made when the buffer fills. Entries of groups that have grown or gone are left in it."""
 
-    @property
-    def oldest(self) -> int:
-        # A dict finds its first key by passing over those deleted, which is fast only while it is small.
-        if 0 < len(self.held) <= _FEW and self.read > self._oldest + _FEW // 4:
-            self._oldest = next(iter(self.held))
-        return super().oldest
-
-    def _stretches(self) -> Iterator[Iterable[tuple[int, Any]]]:
-        """The rest of the input with its indices, in stretches within which the buffer cannot fill."""
-        while (index := self.pull()) is not None:
-            yield [(index, self.held[index])]
-            if self._max_bytes is None:
-                stop = min(self._trail.due, self.read + self._max_items - len(self.held))
-                yield zip(range(self.read, stop), self._items, strict=False)
-
     def items(self) -> Iterator[Any]:
-        stage, groups, by_size, held = self._stage, self._groups, self._by_size, self.held
-        key_fn, group_size = stage.key_fn, stage.group_size
+        stage, groups, by_size, backlog = self._stage, self._groups, self._by_size, self._backlog
+        key_fn, group_size, held = stage.key_fn, stage.group_size, backlog.held
+        # Under a limit in bytes, a buffer of any length may be full.
+        may_be_full = (stage.buffer.buffer_size or sys.maxsize) if stage.buffer.max_bytes is None else 0
         for index, item in held.items():
             groups.setdefault(key_fn(item), []).append(index)
         yield from self._make_room()
-        for stretch in self._stretches():
-            for index, item in stretch:
-                held[index] = item
-                try:
-                    if (key := key_fn(item)) in groups:
-                        group = groups[key]
-                        group.append(index)
-                    else:
-                        group = groups[key] = [index]
-                except Exception as error:
-                    raise blame(error, stage.label, locate(self.input.trace(), item))  # noqa: B904 - it is chained
-                if len(group) == group_size:
-                    self.read = index + 1
-                    yield self._take(key)
-                elif by_size:
-                    heappush(by_size, (-len(group), group[0], key))
-            self.read = index + 1
-            if len(by_size) > 4 * len(held):
-                by_size.clear()
-            yield from self._make_room()
+        for index in backlog.incoming:
+            try:
+                if (key := key_fn(held[index])) in groups:
+                    group = groups[key]
+                    group.append(index)
+                else:
+                    group = groups[key] = [index]
+            except Exception as error:
+                raise blame(error, stage.label, locate(backlog.input.trace(), held[index]))  # noqa: B904 - chained
+            if len(group) == group_size:
+                yield self._give(key)
+            elif by_size:
+                heappush(by_size, (-len(group), group[0], key))
+                if len(by_size) > 4 * len(held):
+                    by_size.clear()
+            if len(held) >= may_be_full:
+                yield from self._make_room()
         for key in list(groups):
-            yield self._take(key)
+            yield self._give(key)
 
-    def _take(self, key: Hashable) -> Any:
+    def _give(self, key: Hashable) -> Any:
         indices = self._groups.pop(key)
-        if self._max_bytes is None:
-            self._released += indices
-            group, pop = [], self.held.pop
-            for index in indices:
-                group.append(pop(index))
-        else:
-            group = [*map(self.release, indices)]
+        self._lineage.append(indices)
+        group = self._backlog.release_all(indices)
         return (key, group) if self._stage.keep_key else group
 
     def _make_room(self) -> Iterator[Any]:
         stage = self._stage
-        while self.full:
+        while self._backlog.full:
             key = self._largest()
             if (size := len(self._groups[key])) >= (stage.guaranteed_group_size or 1):
-                yield self._take(key)
+                yield self._give(key)
             elif stage.drop_remaining:
-                self._take(key)
+                self._backlog.release_all(self._groups.pop(key))
             else:
                 raise BufferError(
                     f"{stage.label} is full, and its largest group, with the key {key!r}, has {size:,} of the "

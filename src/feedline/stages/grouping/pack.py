@@ -7,15 +7,23 @@ from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import chain
+from typing import TYPE_CHECKING, Any, Literal
 
-from feedline.core.backlog import MAX_AGE, Backlog
+from feedline.core.backlog import MAX_AGE, Backlog, Remainder
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
+from feedline.core.lineage import Segments
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
-from feedline.core.stream import Cursor
+from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
+
+if TYPE_CHECKING:
+    from feedline.stages.grouping.rows import Rows, Tokens
+
+_TOKENS_BETWEEN_POSITIONS = 1 << 18
+"""Bounds what a restore reads to reach a sequence that was cut, where sequences are long."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +34,7 @@ class Pack(Unary):
     pad: Any
     too_long: Literal["raise", "truncate", "drop"]
     buffer: BufferSpec
+    keep: tuple[str, ...] = ()
 
     name = "pack"
     per_lane = True
@@ -46,129 +55,171 @@ class Pack(Unary):
         return ENDLESS if self.source.length(share) == ENDLESS else None
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        spec = BufferSpec(1) if self.cuts else self.buffer
-        backlog = Backlog(ctx, self.source, spec, None if mark is None else mark["backlog"])
-        packer = (_Cutter if self.cuts else _Fitter)(self, backlog, 0 if mark is None else int(mark["used"]))
-        return Cursor(packer.items(), lambda: {"backlog": backlog.mark(), "used": packer.used}, trace=backlog.trace)
+        from feedline.stages.grouping.rows import Rows  # It loads NumPy.
 
+        rows = Rows(self.row_length, self.end_token, self.pad, self.keep)
+        return (_Cutter if self.cuts else _Fitter)(self, rows, ctx, mark).cursor()
 
-class _Packer:
-    def __init__(self, stage: Pack, backlog: Backlog, used: int) -> None:
-        from feedline.stages.grouping.rows import Rows
-
-        self._stage, self._backlog = stage, backlog
-        self._rows = Rows(stage.row_length, stage.end_token, stage.pad)
-        self.used = used
-        """How many tokens of a sequence that has been cut are in rows already."""
-
-    def _place(self, index: int) -> str:
-        return locate(self._backlog.input.trace(), self._backlog.held[index])
-
-    def _fields(self, index: int) -> tuple[dict[str, Any], int]:
+    def tokens(self, rows: Rows, item: Any, stream: Stream) -> Tokens:
+        """Check the item that was last read from `stream`, and make it ready for rows."""
         try:
-            return self._rows.fields(self._backlog.held[index])
+            return rows.tokens(item)
         except Exception as error:
-            raise blame(error, self._stage.label, self._place(index))  # noqa: B904 - it is chained
-
-    def items(self) -> Iterator[dict[str, Any]]:
-        raise NotImplementedError
+            raise blame(error, self.label, locate(stream.trace(), item))  # noqa: B904 - `blame` has chained it
 
 
-class _Cutter(_Packer):
+class _Cutter:
     """Lays the sequences end to end, and holds only the one that a row's end has cut."""
 
-    def items(self) -> Iterator[dict[str, Any]]:
-        backlog, row_length = self._backlog, self._stage.row_length
-        segments: list[dict[str, Any]] = []
+    def __init__(self, stage: Pack, rows: Rows, ctx: Context, mark: Any) -> None:
+        self._stage, self._rows = stage, rows
+        self._remainder = Remainder(ctx, stage.source, None if mark is None else mark["backlog"])
+        self._used = 0 if mark is None else int(mark["used"])
+        """How many tokens of the sequence that has been cut are in rows already."""
+        self._cut_length: int | None = None if mark is None else mark.get("cut_length")
+        self._restored: list[Tokens] = []
+        self._row_start = 0
+        """The index of the first sequence in the row that is being filled."""
+        self._lineage = Segments(self._remainder.input, lambda: self._row_start)
+        if mark is not None:
+            ctx.on_restore(self._restore)
+
+    def cursor(self) -> Cursor:
+        return Cursor(self._items(), self._mark, trace=self._remainder.trace, lineage=self._lineage)
+
+    def _mark(self) -> dict[str, Any]:
+        mark = {"backlog": self._remainder.mark(holding=self._used > 0), "used": self._used}
+        return mark | {"cut_length": self._cut_length} if self._used else mark
+
+    def _restore(self) -> None:
+        stream = self._remainder.input
+        self._restored = [self._stage.tokens(self._rows, item, stream) for item in self._remainder.restored]
+        length = sum(map(len, self._restored))
+        if self._used and (length <= self._used or self._cut_length not in (None, length)):
+            change = "shorter" if length <= self._used or length < (self._cut_length or 0) else "longer"
+            raise stream.ctx.diverged(f"a sequence that {self._stage.label} had cut is now {change}")
+        self._cut_length = length
+
+    def _items(self) -> Iterator[dict[str, Any]]:
+        from numpy import ndarray
+
+        stage, rows, remainder, log = self._stage, self._rows, self._remainder, self._lineage.append
+        stream, row_length = remainder.input, stage.row_length
+        remainder.note()
+        rows_between_positions = rows_left = max(1, _TOKENS_BETWEEN_POSITIONS // row_length)
+        segments: list[Tokens] = []
+        indices: list[int] = []
         lengths: list[int] = []
         room = row_length
-        while (index := backlog.oldest if backlog.held else backlog.pull()) is not None:
-            fields, length = self._fields(index)
-            if length <= self.used:
-                if self.used:
-                    raise backlog.input.ctx.diverged(f"a sequence that {self._stage.label} had cut is now shorter")
-                backlog.release(index)
-            while backlog.held:
-                start, taken = self.used, min(room, length - self.used)
-                whole = taken == length
-                segments.append(
-                    fields if whole else {name: part[start : start + taken] for name, part in fields.items()}
-                )
-                lengths.append(taken)
-                room, self.used = room - taken, start + taken
-                if self.used == length:
-                    self.used = 0
-                    backlog.release(index)
-                if not room:
-                    yield self._rows.row(segments, lengths)
-                    segments, lengths, room = [], [], row_length
+        # `first_token` is where the row's first segment starts in its sequence, and `start` where the next one will.
+        start = first_token = self._used
+        restored, self._restored = self._restored, []
+        first = stream.count() - len(restored)
+        for index, tokens in enumerate(chain(restored, () if remainder.ended else stream.items), first):
+            ready = type(tokens) is ndarray and tokens.dtype is rows.ready_dtype and tokens.ndim == 1
+            if not ready and index >= first + len(restored):
+                tokens = stage.tokens(rows, tokens, stream)
+            left = len(tokens) - start
+            while left >= room:
+                segments.append(tokens[start : start + room])
+                indices.append(index)
+                lengths.append(room)
+                left -= room
+                self._used = start = start + room if left else 0
+                self._cut_length, self._row_start = start + left, index
+                log((indices, lengths, first_token))
+                yield rows.row(segments, lengths, 0)
+                segments, indices, lengths, room, first_token = [], [], [], row_length, start
+                if not (rows_left := rows_left - 1) or index >= remainder.due:
+                    remainder.note()
+                    rows_left = rows_between_positions
+            if left:
+                segments.append(tokens[start:] if start else tokens)
+                indices.append(index)
+                lengths.append(left)
+                room, start = room - left, 0
+        self._used, remainder.ended = 0, True
         if segments:
-            yield self._rows.row(segments, lengths)
+            log((indices, lengths, first_token))
+            yield rows.row(segments, lengths, room)
 
 
-class _Fitter(_Packer):
+class _Fitter:
     """Takes the oldest sequences while they fit, and then the longest that does.
 
     Always taking the best fit would leave the awkward lengths to pile up, and make a restore reach back without bound.
     """
 
-    def __init__(self, stage: Pack, backlog: Backlog, used: int) -> None:
-        super().__init__(stage, backlog, used)
-        self._sequences: dict[int, tuple[dict[str, Any], int]] = {}
+    def __init__(self, stage: Pack, rows: Rows, ctx: Context, mark: Any) -> None:
+        self._stage, self._rows = stage, rows
+        self._backlog = Backlog(ctx, stage.source, stage.buffer, None if mark is None else mark["backlog"])
+        self._sequences: dict[int, Tokens] = {}
         self._by_length: dict[int, deque[int]] = {}
         self._lengths: list[int] = []
         """The keys of `_by_length`, sorted. There are never more than a row has tokens, however long the buffer is."""
+        self._row_start = 0
+        """No sequence in the row that is being filled, or in the buffer, has a lower index."""
+        self._lineage = Segments(self._backlog.input, lambda: self._row_start)
+
+    def cursor(self) -> Cursor:
+        backlog = self._backlog
+        return Cursor(
+            self._items(), lambda: {"backlog": backlog.mark(), "used": 0}, trace=backlog.trace, lineage=self._lineage
+        )
 
     def _admit(self, index: int) -> None:
-        stage = self._stage
-        fields, length = self._fields(index)
-        if length > stage.row_length:
+        stage, backlog = self._stage, self._backlog
+        tokens = stage.tokens(self._rows, backlog.held[index], backlog.input)
+        if (length := len(tokens)) > stage.row_length:
             if stage.too_long == "raise":
                 counted = " with its end token" if stage.end_token is not None else ""
                 raise DataError(
-                    f"{stage.label} cannot fit {self._place(index)}, of {length:,} tokens{counted}, into a row.\n"
+                    f"{stage.label} cannot fit {locate(backlog.input.trace(), backlog.held[index])}, of {length:,} "
+                    f"tokens{counted}, into a row.\n"
                     'Pass too_long="truncate" or "drop", or split=True to cut it across rows.'
                 )
-            fields, length = (self._rows.truncated(fields), stage.row_length) if stage.too_long != "drop" else ({}, 0)
+            tokens, length = (self._rows.truncated(tokens), stage.row_length) if stage.too_long != "drop" else ((), 0)
         if not length:
-            self._backlog.release(index)
+            backlog.release(index)
             return
-        self._sequences[index] = fields, length
-        if length not in self._by_length:
-            self._by_length[length] = deque()
+        self._sequences[index] = tokens
+        if (waiting := self._by_length.get(length)) is None:
+            waiting = self._by_length[length] = deque()
             insort(self._lengths, length)
-        self._by_length[length].append(index)
+        waiting.append(index)
 
-    def _take(self, length: int) -> dict[str, Any]:
-        """The oldest sequence of a length."""
-        waiting = self._by_length[length]
-        index = waiting.popleft()
-        if not waiting:
-            del self._by_length[length], self._lengths[bisect_left(self._lengths, length)]
-        self._backlog.release(index)
-        return self._sequences.pop(index)[0]
-
-    def items(self) -> Iterator[dict[str, Any]]:
-        backlog, row_length = self._backlog, self._stage.row_length
+    def _items(self) -> Iterator[dict[str, Any]]:
+        backlog, row_length, admit = self._backlog, self._stage.row_length, self._admit
+        sequences, by_length, all_lengths, incoming = self._sequences, self._by_length, self._lengths, backlog.incoming
         max_age = MAX_AGE * (self._stage.buffer.buffer_size or sys.maxsize)
         for held in list(backlog.held):
-            self._admit(held)
+            admit(held)
+        oldest = backlog.oldest
         while True:
-            segments: list[dict[str, Any]] = []
+            segments: list[Tokens] = []
+            indices: list[int] = []
             lengths: list[int] = []
-            room = row_length
+            room, self._row_start = row_length, oldest
             while room:
-                while not backlog.full and backlog.read - backlog.oldest < max_age:
-                    if (index := backlog.pull()) is None:
+                while True:
+                    while oldest not in sequences and oldest < backlog.read:
+                        oldest += 1
+                    if backlog.full or backlog.read - oldest >= max_age or (index := next(incoming, None)) is None:
                         break
-                    self._admit(index)
-                if not (fitting := bisect_right(self._lengths, room)):
+                    admit(index)
+                if not all_lengths or all_lengths[0] > room:
                     break
-                if (length := self._sequences[backlog.oldest][1]) > room:
-                    length = self._lengths[fitting - 1]
-                segments.append(self._take(length))
+                if (length := len(sequences[oldest])) > room:
+                    length = all_lengths[bisect_right(all_lengths, room) - 1]
+                index = by_length[length].popleft()
+                if not by_length[length]:
+                    del by_length[length], all_lengths[bisect_left(all_lengths, length)]
+                backlog.release(index)
+                segments.append(sequences.pop(index))
+                indices.append(index)
                 lengths.append(length)
                 room -= length
             if not segments:
                 return
-            yield self._rows.row(segments, lengths)
+            self._lineage.append((indices, lengths, 0))
+            yield self._rows.row(segments, lengths, room)

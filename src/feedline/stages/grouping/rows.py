@@ -7,84 +7,167 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Fields: TypeAlias = dict[str, Any]
-"""Arrays of one length, by name."""
+Tokens: TypeAlias = Any
+"""A sequence that is ready to go into rows: a bare array, or `_Fields`. Both have a length and can be sliced."""
 
 _ADDED = ("segment_ids", "positions")
+_TOKEN_FIELDS = frozenset({"tokens", "input_ids", "token_ids", "ids", "labels", "targets", "target_ids"})
+
+
+class PerSegment(list[Any]):
+    """A kept field in a row: one value for each segment. `collate` leaves such a list whole."""
+
+    collates = False
+
+
+class _Fields:
+    """Arrays of one length by name, and the values that belong to the sequence as a whole."""
+
+    __slots__ = ("arrays", "kept", "length")
+
+    def __init__(self, arrays: dict[str, Any], kept: dict[str, Any], length: int) -> None:
+        self.arrays, self.kept, self.length = arrays, kept, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, span: slice) -> _Fields:
+        arrays = {name: array[span] for name, array in self.arrays.items()}
+        return _Fields(arrays, self.kept, len(range(self.length)[span]))
 
 
 class Rows:
-    def __init__(self, length: int, end_token: Any, pad: Any) -> None:
-        self._length, self._end_token, self._pad = length, end_token, pad
+    def __init__(self, length: int, end_token: Any, pad: Any, keep: tuple[str, ...] = ()) -> None:
+        self._length, self._keep = length, keep
+        self._given = {"end_token": end_token, "pad": pad}
+        self._ends = end_token is not None
         self._layout: dict[str, tuple[int, ...]] | None = None
-        self._cast: dict[tuple[str, str, Any], Any] = {}
+        self._values: dict[str, Mapping[str, Any]] = {}
+        """The end token and the pad of each field."""
+        self._bare: str | None = None
+        """The name of the only field, if the items have nothing else. Their arrays then need no wrapping."""
+        self._fillers: dict[tuple[str, str, Any], Any] = {}
         self._counting = np.arange(length, dtype=np.int32)
+        self.ready_dtype: Any = None
+        """An item that is a plain array of this type, with one dimension, is what `tokens` would return for it."""
 
-    def fields(self, item: Any) -> tuple[Fields, int]:
-        """An item as checked arrays, with the end token, and their length."""
-        parts = item.items() if isinstance(item, Mapping) else [("tokens", item)]
-        fields = {name: _array(name, value) for name, value in parts}
-        if len(lengths := {len(array) for array in fields.values()}) != 1:
-            found = {name: len(array) for name, array in fields.items()}
+    def tokens(self, item: Any) -> Tokens:
+        """An item as checked arrays, with the end token."""
+        is_dict = type(item) is not np.ndarray and isinstance(item, Mapping)
+        if not is_dict and self._bare == "tokens":
+            array = _array("tokens", item)
+            if array.shape[1:] == self._layout["tokens"]:  # type: ignore[index]
+                if self._ends:
+                    return np.concatenate((array, self._filler("end_token", "tokens", array)))
+                self.ready_dtype = array.dtype if array.ndim == 1 else None
+                return array
+        kept = self._kept(item) if self._keep else {}
+        parts = item.items() if is_dict else [("tokens", item)]
+        arrays = {name: _array(name, value) for name, value in parts if name not in kept}
+        if len(lengths := set(map(len, arrays.values()))) != 1:
+            found = {name: len(array) for name, array in arrays.items()}
             raise ValueError(f"The fields of an item must have one length, and these have {found}.")
-        if (layout := {name: array.shape[1:] for name, array in fields.items()}) != self._layout:
+        if (layout := {name: array.shape[1:] for name, array in arrays.items()}) != self._layout:
             self._adopt(layout)
-        (length,) = lengths
-        if self._end_token is None:
-            return fields, length
-        ends = {name: self._filler("end_token", self._end_token, name, array) for name, array in fields.items()}
-        return {name: np.concatenate((array, ends[name])) for name, array in fields.items()}, length + 1
+        if self._ends:
+            for name, array in arrays.items():
+                arrays[name] = np.concatenate((array, self._filler("end_token", name, array)))
+        return _Fields(arrays, kept, lengths.pop() + self._ends) if self._bare is None else arrays[self._bare]
+
+    def _kept(self, item: Any) -> dict[str, Any]:
+        if not isinstance(item, Mapping):
+            raise TypeError(f"keep={list(self._keep)} needs items that are dicts, not {item!r:.60}.")
+        if missing := [name for name in self._keep if name not in item]:
+            raise KeyError(f"keep names the field {missing[0]!r}, and the item has {list(item)}.")
+        return {name: item[name] for name in self._keep}
 
     def _adopt(self, layout: dict[str, tuple[int, ...]]) -> None:
         if self._layout is not None:
             raise ValueError(f"All items must have the same fields and shapes, but {layout} follows {self._layout}.")
-        if taken := [name for name in _ADDED if name in layout]:
+        if taken := [name for name in _ADDED if name in layout or name in self._keep]:
             raise ValueError(f"pack adds the field {taken[0]!r}, which the item has already.\nRename it or drop it.")
-        for argument, values in (("end_token", self._end_token), ("pad", self._pad)):
+        for argument, values in self._given.items():
             if isinstance(values, Mapping):
                 missing = argument == "end_token" and set(layout) - set(values)
                 if missing or set(values) - set(layout):
                     raise ValueError(f"{argument} names the fields {list(values)}, and the items have {list(layout)}.")
+                self._values[argument] = values
+            elif values is not None:
+                self._values[argument] = (_end_tokens if argument == "end_token" else _pads)(values, list(layout))
         self._layout = layout
+        self._bare = next(iter(layout)) if len(layout) == 1 and not self._keep else None
 
-    def _filler(self, argument: str, values: Any, name: str, like: Any) -> Any:
-        """One token of `like`'s type and shape, holding the field's value in `values`."""
-        if (filler := self._cast.get((argument, name, like.dtype))) is None:
-            value = values.get(name, 0) if isinstance(values, Mapping) else values
+    def _filler(self, argument: str, name: str, like: Any) -> Any:
+        """A field's end token or pad, as one token of `like`'s type and shape."""
+        if (filler := self._fillers.get((argument, name, like.dtype))) is None:
+            value = self._values[argument].get(name, 0)
             filler = np.full((1, *like.shape[1:]), np.asarray(value).astype(like.dtype))
             if like.dtype.kind in "biu" and (filler != value).any():
                 raise ValueError(f"{argument}={value} does not fit {name!r}, which is {like.dtype}.\nUse a wider type.")
-            self._cast[argument, name, like.dtype] = filler
+            self._fillers[argument, name, like.dtype] = filler
         return filler
 
-    def truncated(self, fields: Fields) -> Fields:
-        """The start of a sequence that is longer than a row. It keeps its end token."""
-        if self._end_token is None:
-            return {name: array[: self._length].copy() for name, array in fields.items()}
-        return {name: np.concatenate((array[: self._length - 1], array[-1:])) for name, array in fields.items()}
+    def truncated(self, tokens: Tokens) -> Tokens:
+        """A copy of the start of a sequence that is longer than a row. It keeps its end token."""
 
-    def row(self, segments: Sequence[Fields], lengths: list[int]) -> Fields:
-        row, spare = {}, self._length - sum(lengths)
-        for name, first in segments[0].items():
-            parts = [segment[name] for segment in segments]
-            # Cast for every row, so that a pad that does not fit is an error at the first row and not at the last.
-            pad = self._filler("pad", self._pad, name, first)
-            row[name] = np.concatenate([*parts, pad.repeat(spare, axis=0)] if spare else parts)
+        def cut(array: Any) -> Any:
+            return np.concatenate((array[: self._length - self._ends], array[len(array) - self._ends :]))
+
+        if self._bare is not None:
+            return cut(tokens)
+        return _Fields({name: cut(array) for name, array in tokens.arrays.items()}, tokens.kept, self._length)
+
+    def row(self, segments: Sequence[Tokens], lengths: list[int], spare: int) -> dict[str, Any]:
+        """Join segments, and fill the `spare` columns that they leave."""
+        row: dict[str, Any]
+        if self._bare is not None:
+            row = {self._bare: self._join(self._bare, segments, spare)}
+        else:
+            row = {name: self._join(name, [s.arrays[name] for s in segments], spare) for name in segments[0].arrays}
+            for name in self._keep:
+                row[name] = PerSegment([segment.kept[name] for segment in segments])
         row["segment_ids"] = ids = np.zeros(self._length, np.int32)
         row["positions"] = positions = np.zeros(self._length, np.int32)
-        start = 0
+        counting, start = self._counting, 0
         for number, length in enumerate(lengths, 1):
             span = slice(start, start := start + length)
-            ids[span], positions[span] = number, self._counting[:length]
+            ids[span], positions[span] = number, counting[:length]
         return row
+
+    def _join(self, name: str, parts: Sequence[Any], spare: int) -> Any:
+        # Made for every row, so that a pad that does not fit is an error at the first row and not at the last.
+        pad = self._filler("pad", name, parts[0])
+        return np.concatenate([*parts, pad.repeat(spare, axis=0)] if spare else parts)
+
+
+def _end_tokens(token: Any, names: list[str]) -> dict[str, Any]:
+    """What one end token means for each field. It is a token's id, so it would be wrong in a mask or a weight."""
+    if len(names) == 1:
+        return {names[0]: token}
+    values = {name: token if name in _TOKEN_FIELDS else 1 if name == "attention_mask" else None for name in names}
+    if open_names := [name for name in names if values[name] is None]:
+        example = ", ".join(f"{name!r}: {'...' if value is None else value}" for name, value in values.items())
+        raise ValueError(
+            f"end_token={token} does not say what the end token has in the field {open_names[0]!r}.\n"
+            f"Give a value for each field: end_token={{{example}}}."
+        )
+    return values
+
+
+def _pads(pad: Any, names: list[str]) -> dict[str, Any]:
+    """What one pad means for each field. Beside a field of tokens it is a token's id, and a mask always gets 0."""
+    padded = [name for name in names if name in _TOKEN_FIELDS] or [
+        name for name in names if len(names) == 1 or not str(name).endswith("mask")
+    ]
+    return dict.fromkeys(padded, pad)
 
 
 def _array(name: str, value: Any) -> Any:
-    array = np.frombuffer(value, dtype=np.uint8) if isinstance(value, bytes | bytearray) else np.asarray(value)
+    array = np.frombuffer(value, dtype=np.uint8) if isinstance(value, (bytes, bytearray)) else np.asarray(value)
     if array.ndim == 0 or array.dtype.kind not in "biuf":
         raise TypeError(
             f"pack takes sequences of numbers, or dicts of them, but {name!r} is {value!r:.60}.\n"
-            "Tokenize text first, and drop the fields that do not have a value for each token."
+            f"Tokenize text first. Drop a field that has one value for the whole item, or pass keep=[{name!r}]."
         )
     # NumPy takes an empty list for floats, and they would spread to the whole row.
     return array.astype(np.int64) if not len(array) and isinstance(value, list | tuple) else array

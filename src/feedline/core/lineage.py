@@ -1,0 +1,301 @@
+"""Which input items each output of a stage was made of.
+
+Items carry no labels, since that would cost more than most stages do. Instead a stream's outputs are known by their
+number, from 0, and a stage keeps a small log that turns an output's number into numbers of its input's. For `batch(8)`
+that is arithmetic: output 3 is the inputs 24 to 31. A shuffle logs the order in which it let items out, and a reader
+logs where each block of records lay. Following the logs down to the sources gives an item's origins, however far the
+stages have read ahead since.
+
+A log is cut short now and then. To learn how far, it asks the log of the stage that reads it, which asks the next one,
+and so on up to the consumer, who can ask only about the last item.
+
+A log that cannot answer says so, and never guesses. `run/origins.py` then finds the answer on a replay.
+"""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from feedline.core.origins import Origin, unknown
+
+if TYPE_CHECKING:
+    from feedline.core.stream import Stream
+    from feedline.core.traces import Traces
+
+T = TypeVar("T")
+
+SPARE = 256
+"""How many entries a log may grow by, beyond doubling, before it is cut."""
+
+_FIRST = itemgetter(0)
+
+
+class Lineage:
+    """The lineage of a stream whose stage keeps no log, and the base of those that do.
+
+    Only the thread that reads a stream writes its log, but any thread may ask. So a log is only appended to, and is cut
+    by putting a new one in its place.
+    """
+
+    logs = False
+    """Whether the stage says what its outputs are made of."""
+    recalls = False
+    """Whether `traces` works."""
+
+    def __init__(self) -> None:
+        self.count: Callable[[], int] = int
+        """The stream's number of outputs."""
+        self.consumer: Lineage | None = None
+        self.kept_from = sys.maxsize
+        """The outputs from this one on stay in the log, whatever the consumer says."""
+        self.observed: Callable[[int], list[Origin]] | None = None
+        """On a replay, answers in place of the log that the stage does not keep."""
+
+    def begin(self, count: Callable[[], int]) -> None:
+        """Called once by the stream, before its first output."""
+        self.count = count
+
+    def origins(self, output: int) -> list[Origin]:
+        """New `Origin` objects, which the caller may change."""
+        return unknown() if self.observed is None else self.observed(output)
+
+    def traces(self, start: int, stop: int) -> Traces:
+        """What `Stream.trace` gave after each of these outputs."""
+        raise NotImplementedError
+
+    def skipped(self, start: int) -> None:
+        """The outputs from `start` up to `count()` have been passed over without being made."""
+
+    def reads(self, stream: Stream) -> Lineage:
+        """Become the consumer of a stream's lineage, and return that."""
+        stream.lineage.consumer = self
+        return stream.lineage
+
+    def wanted(self) -> int:
+        """The first output that anyone may still ask about."""
+        last = min(self.count() - 1, self.kept_from)
+        return last if self.consumer is None else min(last, self.consumer.needs(self))
+
+    def needs(self, source: Lineage) -> int:
+        """The first output of an input that went, or may yet go, into a wanted output of this stream."""
+        return sys.maxsize
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels in traces, and means nothing in another process."""
+        return type(None), ()
+
+
+class Through(Lineage):
+    """Output `k` is input `k`, or for one lane's part of the input, `k * lanes + lane`."""
+
+    logs = True
+
+    def __init__(self, stream: Stream, lane: int = 0, lanes: int = 1) -> None:
+        super().__init__()
+        self._input, self._lane, self._lanes = self.reads(stream), lane, lanes
+
+    def origins(self, output: int) -> list[Origin]:
+        return self._input.origins(output * self._lanes + self._lane)
+
+    def needs(self, source: Lineage) -> int:
+        return self.wanted() * self._lanes
+
+
+class Batches(Lineage):
+    """Each output is the next `n` inputs, or as many as are left."""
+
+    logs = True
+
+    def __init__(self, stream: Stream, n: int, start: int) -> None:
+        """The stage goes on at input `start`, which need not be a multiple of `n` if that has been changed."""
+        super().__init__()
+        self._input, self._n, self._offset = self.reads(stream), n, start
+
+    def begin(self, count: Callable[[], int]) -> None:
+        super().begin(count)
+        self._offset -= count() * self._n
+
+    def origins(self, output: int) -> list[Origin]:
+        first, origins = output * self._n + self._offset, self._input.origins
+        found: list[Origin] = []
+        for index in range(first, min(first + self._n, self._input.count())):
+            found += origins(index)
+        return found
+
+    def needs(self, source: Lineage) -> int:
+        return self.wanted() * self._n + self._offset
+
+
+class Runs(Lineage, Generic[T]):
+    """The base of logs in which an entry holds for a run of outputs."""
+
+    logs = True
+
+    def __init__(self, spare: int = SPARE) -> None:
+        super().__init__()
+        self._log: tuple[list[int], list[T]] = ([], [])
+        """The first output of each entry, and the entries."""
+        self._spare = self._cut_at = spare
+
+    def add(self, entry: T) -> None:
+        """Make an entry hold from the next output on."""
+        firsts, entries = self._log
+        first = self.count()
+        if firsts and firsts[-1] == first:
+            entries[-1] = entry
+            return
+        entries.append(entry)
+        firsts.append(first)
+        if len(firsts) > self._cut_at:
+            keep = self.find(self.wanted())
+            self._log = firsts[keep:], entries[keep:]
+            self._cut_at = 2 * (len(firsts) - keep) + self._spare
+
+    def find(self, output: int) -> int:
+        """The index of the first entry that holds for this output or a later one."""
+        return max(0, bisect_right(self._log[0], output) - 1)
+
+
+class Picks(Runs[tuple["Lineage | None", int, int, "str | None"]]):
+    """For a stage each of whose outputs comes from one item of one input, such as `filter`, `concat` or `mix`.
+
+    `spare` can be lowered where each entry keeps a closed input alive.
+    """
+
+    def follow(self, stream: Stream, name: str | None = None) -> None:
+        """From here on, the outputs are the next items of `stream`, one for each. `name` is its name in a mix."""
+        source = stream.lineage
+        source.consumer = self
+        self.add((source, source.count(), 1, name))
+
+    def repeat(self, stream: Stream) -> None:
+        """From here on, the outputs all come from the item that was last read from `stream`."""
+        source = stream.lineage
+        source.consumer = self
+        self.add((source, source.count() - 1, 0, None))
+
+    def lose(self) -> None:
+        """From here on, the outputs come from no input."""
+        self.add((None, 0, 0, None))
+
+    def skipped(self, start: int) -> None:
+        firsts, entries = self._log
+        if not entries:
+            return
+        source, _, step, name = entries[-1]
+        # Entries that were made meanwhile have the wrong numbers, since the count moves only after a skip.
+        keep = bisect_left(firsts, start)
+        self._log = [*firsts[:keep], start], [*entries[:keep], (None, 0, 0, None)]
+        if source is not None and step:
+            self.add((source, source.count(), step, name))
+
+    def origins(self, output: int) -> list[Origin]:
+        firsts, entries = self._log
+        if (at := bisect_right(firsts, output) - 1) < 0:
+            return unknown()
+        source, index, step, name = entries[at]
+        if source is None:
+            return unknown()
+        found = source.origins(index + step * (output - firsts[at]))
+        if name is not None:
+            for origin in found:
+                origin.source = name if origin.source is None else f"{name}/{origin.source}"
+        return found
+
+    def needs(self, source: Lineage) -> int:
+        wanted = self.wanted()
+        firsts, entries = self._log
+        for at in range(max(0, bisect_right(firsts, wanted) - 1), len(firsts)):
+            if entries[at][0] is source:
+                return entries[at][1] + entries[at][2] * max(0, wanted - firsts[at])
+        return sys.maxsize
+
+
+class Listed(Lineage, Generic[T]):
+    """The base of logs with one entry for each output. `oldest` gives the first input that the stage still holds."""
+
+    logs = True
+
+    def __init__(self, stream: Stream, oldest: Callable[[], int]) -> None:
+        super().__init__()
+        self._input, self._oldest = self.reads(stream), oldest
+        self._log: tuple[int, list[T]] = (0, [])
+        self._cut_at = SPARE
+
+    def begin(self, count: Callable[[], int]) -> None:
+        super().begin(count)
+        self._log = count(), []
+
+    def append(self, entry: T) -> None:
+        """Log the next output."""
+        entries = self._log[1]
+        entries.append(entry)
+        if len(entries) > self._cut_at:
+            self._cut()
+
+    def _cut(self) -> None:
+        first, entries = self._log
+        drop = max(0, self.wanted() - first)
+        self._log = first + drop, entries[drop:]
+        self._cut_at = 2 * (len(entries) - drop) + SPARE
+
+    def _wanted_entries(self) -> list[T]:
+        wanted = self.wanted()
+        first, entries = self._log
+        return entries[max(0, wanted - first) :]
+
+
+class Order(Listed[int]):
+    """For a stage that gives its input's items in another order. An entry is an input's number."""
+
+    def plan(self, indices: list[int]) -> None:
+        """Log the coming outputs. What is left of an earlier plan no longer holds."""
+        first, entries = self._log
+        del entries[self.count() - first :]
+        if len(entries) > self._cut_at + 16 * SPARE:
+            self._cut()
+        self._log[1].extend(indices)
+
+    def origins(self, output: int) -> list[Origin]:
+        first, entries = self._log
+        return self._input.origins(entries[output - first]) if 0 <= output - first < len(entries) else unknown()
+
+    def needs(self, source: Lineage) -> int:
+        return min(self._oldest(), min(self._wanted_entries(), default=sys.maxsize))
+
+
+class Groups(Listed[Sequence[int]]):
+    """For a stage that gathers held items into lists. An entry is the inputs' numbers."""
+
+    def origins(self, output: int) -> list[Origin]:
+        first, entries = self._log
+        if not 0 <= output - first < len(entries):
+            return unknown()
+        return [origin for index in entries[output - first] for origin in self._input.origins(index)]
+
+    def needs(self, source: Lineage) -> int:
+        return min(self._oldest(), min(map(min, self._wanted_entries()), default=sys.maxsize))
+
+
+class Segments(Listed[tuple[Sequence[int], Sequence[int], int]]):
+    """For `pack`. An entry is a row: its inputs' numbers, their lengths in it, and the first one's first token."""
+
+    def origins(self, output: int) -> list[Origin]:
+        first, entries = self._log
+        if not 0 <= output - first < len(entries):
+            return unknown()
+        indices, lengths, token = entries[output - first]
+        found, origins, column = [], self._input.origins, 0
+        for index, length in zip(indices, lengths, strict=True):
+            for origin in origins(index):
+                origin.segment = token, column, length
+                found.append(origin)
+            token, column = 0, column + length
+        return found
+
+    def needs(self, source: Lineage) -> int:
+        return min(self._oldest(), min(map(min, map(_FIRST, self._wanted_entries())), default=sys.maxsize))
