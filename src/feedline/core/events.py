@@ -1,14 +1,19 @@
 """What happens beside the items: effects that wait for the consumer, and counts for statistics.
 
-A stage that reads ahead meets a skipped record before the consumer does. It gathers the effects that stages report
-meanwhile, and reports them again when it hands on the item that they came with.
+A stage that reads ahead meets a bad record before the consumer does. If the skip were counted then, a checkpoint
+would hold a skip that lies beyond its position. So stages `report` such effects, whoever reads ahead collects them, and
+it reports them again when it hands on the item that they came with.
+
+The stage that reports may be far below the one that reads ahead, with generators in between that take no arguments. So
+this is the one place where state is kept for each thread. Only `ReadAheadChunk` and the functions here change it.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 Effect: TypeAlias = Callable[[], None]
@@ -16,11 +21,11 @@ Effect: TypeAlias = Callable[[], None]
 
 class _Reading(threading.local):
     effects: list[Effect] | None = None
-    """Where effects gather. With `None` they take place at once."""
+    """Where effects are collected. With `None` they take place at once."""
     ahead: bool = False
     """Nobody has asked yet for the item that this thread is reading."""
     congested: bool = False
-    """Set by a stage that would have raised for a full buffer, had the item been asked for. Reading ahead stops."""
+    """`stop_reading_ahead` has been called."""
 
 
 reading = _Reading()
@@ -32,6 +37,26 @@ def report(effect: Effect) -> None:
         effect()
     else:
         reading.effects.append(effect)
+
+
+@contextmanager
+def effects_into(effects: list[Effect] | None) -> Iterator[None]:
+    """Within the block, collect what is reported in a list, or with `None` let it take place at once."""
+    outer, reading.effects = reading.effects, effects
+    try:
+        yield
+    finally:
+        reading.effects = outer
+
+
+def demanded() -> bool:
+    """Whether the consumer is waiting for the item that this thread is reading."""
+    return not reading.ahead
+
+
+def stop_reading_ahead() -> None:
+    """End the chunk that is being read ahead after this item. A fork asks for that when its buffer is full."""
+    reading.congested = reading.effects is not None
 
 
 _counts: Counter[str] = Counter()

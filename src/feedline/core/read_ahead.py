@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 from feedline.core.buffers import size_of
@@ -15,22 +17,25 @@ from feedline.core.traces import Trace
 _SAMPLED_BYTES = 1 << 15
 """One item is weighed for about this many bytes, since weighing every small item would cost more than reading it."""
 _MOST_UNWEIGHED = 32
+_FEWEST_RECALLED = 4
+"""For a shorter chunk, taking each trace as it comes is cheaper than asking the lineage for all of them."""
 
 
 class ReadAheadChunk:
     """Up to `n` items of a stream, with all that the consumer must meet in its turn: effects, an error, the end.
 
-    `demanded` says that the consumer is waiting for the first of them. With `max_bytes` the chunk ends early, at the
-    item that takes `nbytes` to that limit.
+    `demanded` says that the consumer is waiting for the first of them. The chunk ends early at the item that takes
+    `nbytes` to `max_bytes`, and within a few items after `max_seconds`.
     """
 
     __slots__ = ("after", "at_end", "congested", "effects", "ended", "error", "items", "nbytes", "positions", "traces")
 
-    def __init__(self, stream: Stream, n: int, *, demanded: bool, max_bytes: int | None = None) -> None:
-        self.nbytes = 0
-        """An estimate of the items' data, made only under `max_bytes`."""
+    def __init__(
+        self, stream: Stream, n: int, *, demanded: bool, max_bytes: int | None = None, max_seconds: float | None = None
+    ) -> None:
         self.items: list[Any] = []
-        self.traces: list[Trace] = []
+        self.nbytes = 0
+        """An estimate of the items' data, made only under a limit in bytes or seconds."""
         self.effects: dict[int, list[Effect]] = {}
         """By the index of the item that they came with. Those at `len(items)` came with the error or the end."""
         self.error: BaseException | None = None
@@ -41,42 +46,72 @@ class ReadAheadChunk:
         """The position once the stream has ended, which holds only after the consumer has met the end."""
         self.positions: list[Position] = []
         """The position after each item, where the run needs exact ones."""
-        exact = stream.ctx.run.exact and n > 1
-        state, items, traces, trace = reading, self.items, self.traces, stream.trace
-        outer = state.effects, state.ahead, state.congested
+        traces: list[Trace] = []
+        self.traces: Sequence[Trace] = traces
+        """The trace after each item, and one more if the stream ended."""
+        lineage, start = stream.lineage, stream.count()
+        recalled = lineage.recalls and n >= _FEWEST_RECALLED and not stream.ctx.run.marks_every_item
+        kept_from, lineage.kept_from = lineage.kept_from, min(lineage.kept_from, start)
+        outer = reading.effects, reading.ahead, reading.congested
         effects: list[Effect] = []
-        state.effects, state.ahead, state.congested = effects, not demanded, False
-        size, weigh_at = 0, sys.maxsize if max_bytes is None else 1
+        reading.effects, reading.ahead, reading.congested = effects, not demanded, False
         try:
-            for item in islice(stream.items, n):
-                traces.append(trace())
-                if exact:
-                    self.positions.append(stream.position())
-                if effects:
-                    self.effects[len(items)] = effects[:]
-                    effects.clear()
-                items.append(item)
-                if len(items) == weigh_at:
-                    size = size_of(item)
-                    weigh_at += max(1, min(_SAMPLED_BYTES // (size + 1), len(items), _MOST_UNWEIGHED))
-                self.nbytes += size
-                if state.congested or (max_bytes is not None and self.nbytes >= max_bytes):
-                    break
-                state.ahead = True
-            else:
-                self.ended = len(items) < n
+            try:
+                self._read(stream, n, effects, None if recalled else traces, max_bytes, max_seconds)
+            finally:
+                if recalled:
+                    self.traces = lineage.traces(start, start + len(self.items))
             if self.ended:
-                traces.append(trace())
-                self.at_end = stream.position()
+                self.traces, self.at_end = [*self.traces, stream.trace()], stream.position()
             else:
                 self.after = stream.position()
         except Exception as error:
             self.error = error
         finally:
             if effects:
-                self.effects[len(items)] = effects
-            self.congested = state.congested
-            state.effects, state.ahead, state.congested = outer[0], outer[1], outer[2] or self.congested
+                self.effects[len(self.items)] = effects
+            self.congested, lineage.kept_from = reading.congested, kept_from
+            reading.effects, reading.ahead, reading.congested = outer[0], outer[1], outer[2] or self.congested
+
+    def _read(
+        self,
+        stream: Stream,
+        n: int,
+        effects: list[Effect],
+        traces: list[Trace] | None,
+        max_bytes: int | None,
+        max_seconds: float | None,
+    ) -> None:
+        """Read in steps, the first of one item, and look at the limits between them."""
+        items, state, exact = self.items, reading, stream.ctx.run.marks_every_item and n > 1
+        limited = max_bytes is not None or max_seconds is not None
+        deadline = None if max_seconds is None else perf_counter() + max_seconds
+        step = 1
+        while (before := len(items)) < n:
+            step = min(step, n - before)
+            for item in islice(stream.items, step):
+                if traces is not None:
+                    traces.append(stream.trace())
+                    if exact:
+                        self.positions.append(stream.position())
+                if effects:
+                    self.effects[len(items)] = effects[:]
+                    effects.clear()
+                items.append(item)
+                if state.congested:
+                    break
+            else:
+                self.ended = len(items) < before + step
+            state.ahead, step = True, sys.maxsize
+            if limited and len(items) > before:
+                size = size_of(items[-1])
+                self.nbytes += size * (len(items) - before)
+                room = _SAMPLED_BYTES if max_bytes is None else min(_SAMPLED_BYTES, max_bytes - self.nbytes)
+                if room <= 0 or (deadline is not None and perf_counter() >= deadline):
+                    return
+                step = max(1, min(room // (size + 1), len(items), _MOST_UNWEIGHED))
+            if self.ended or state.congested:
+                return
 
     def position(self, given: int) -> Position | None:
         """The position after the first `given` items, if it was taken."""
@@ -91,5 +126,4 @@ class ReadAheadChunk:
 
 
 def may_read_ahead(stream: Stream) -> bool:
-    run = stream.ctx.run
-    return not (run.replaying and run.replay_on_demand)
+    return stream.ctx.run.replay.allows_read_ahead

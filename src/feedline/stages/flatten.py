@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -24,8 +24,6 @@ class Flatten(Unary):
     depth: int = 1
     """Levels to take apart; -1 for all nested lists."""
     title: str = "unbatch()"
-    unbatches: bool = field(default=True, kw_only=True)
-    """Its input gives batches, which may be nested or dicts of columns, and not plain iterables."""
     total: Callable[[], int | None] | None = None
     """The number of outputs that the user has promised."""
 
@@ -61,8 +59,16 @@ class Flatten(Unary):
 
     def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         """The parts of each item."""
-        if not self.unbatches:
+        if self.title != "unbatch()":
             return items
+        return (item if type(item) is list and self.depth == 1 else _unbatched(item, self.depth) for item in items)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unbatch(Flatten):
+    """Takes batches apart, which may be nested, or dicts of columns."""
+
+    def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         return (item if type(item) is list and self.depth == 1 else _unbatched(item, self.depth) for item in items)
 
 
