@@ -62,6 +62,8 @@ class Indices(Stage):
     moves: tuple[Shift | Within | Reordering, ...] = ()
     dealt: bool = False
     table: Sequence[Any] | None = None
+    fixed_table: bool = False
+    """The table never changes, and is worth a copy in a worker."""
     records: Callable[[int], Any] | None = None
     """Where a later map looks the indices up, its function, for `Origin`. Its method `place(index)`, if it has one,
     gives the record's file and its number there."""
@@ -70,7 +72,8 @@ class Indices(Stage):
 
     @property
     def traits(self) -> Trait:
-        return Trait.KEEPS_NUMBERS | Trait.PORTABLE.when(self.table is None or isinstance(self.table, range))
+        portable = self.fixed_table or self.table is None or isinstance(self.table, range)
+        return Trait.KEEPS_NUMBERS | Trait.PORTABLE.when(portable)
 
     def then(self, move: Shift | Within | Reordering) -> Indices:
         return replace(self, moves=(*self.moves, move))
