@@ -38,6 +38,12 @@ class Deferred:
         self.arguments = arguments
 
 
+class LazyMark(Deferred):
+    """A stage's whole mark, which `compute(skip, *arguments)` builds when it is saved. `skip` is its position's."""
+
+    __slots__ = ()
+
+
 class Since(NamedTuple):
     """A part of a mark that tells from which entry on a journal is still needed. It is saved as `None`."""
 
@@ -48,7 +54,8 @@ class Since(NamedTuple):
 def encode(mark: Any, floors: Floors) -> Any:
     """Turn a mark into plain JSON values, and note in `floors` how far back it reaches into each journal."""
     if isinstance(mark, Position):
-        return {"count": mark.count, "skip": mark.skip, "mark": encode(mark.mark, floors)}
+        own = mark.mark.compute(mark.skip, *mark.mark.arguments) if isinstance(mark.mark, LazyMark) else mark.mark
+        return {"count": mark.count, "skip": mark.skip, "mark": encode(own, floors)}
     if isinstance(mark, dict):
         return {name: encode(value, floors) for name, value in mark.items()}
     if isinstance(mark, Since):
