@@ -273,7 +273,13 @@ class Remainder:
 
 
 def _mark(position: Position, read: int, ended: bool, oldest: int, changes: tuple[Any, ...]) -> dict[str, Any]:
-    return {"input": position, "read": read, "ended": ended, "oldest": oldest, "held": Deferred(_pack, oldest, *changes)}
+    return {
+        "input": position,
+        "read": read,
+        "ended": ended,
+        "oldest": oldest,
+        "held": Deferred(_pack, oldest, *changes),
+    }
 
 
 def _pack(oldest: int, start: Iterable[int], admitted: range, released: Sequence[int], upto: int) -> str:

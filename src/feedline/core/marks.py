@@ -6,8 +6,10 @@ and saved seldom, so taking one must cost O(1), and the work is left to `encode`
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
+
+from feedline.core.traces import Trace, replay_check
 
 Floors: TypeAlias = dict[tuple[int, str], list[int]]
 """For each journal, by lane and name, the earliest entry that a restore can meet."""
@@ -26,6 +28,19 @@ class Position:
     def at(self, count: int) -> Position:
         """A later place, reached from the same mark."""
         return self if count == self.count else Position(count, self.skip + count - self.count, self.mark)
+
+
+class CheckedPosition(Position):
+    """A position with the trace of its last output, at which a restore has to arrive.
+
+    How far `skip` outputs reach depends on what the functions returned, so another tokenizer would end up elsewhere.
+    """
+
+    __slots__ = ("trace",)
+
+    def __init__(self, position: Position, trace: Trace) -> None:
+        super().__init__(position.count, position.skip, position.mark)
+        self.trace = trace
 
 
 class Deferred:
@@ -55,8 +70,9 @@ def encode(mark: Any, floors: Floors) -> Any:
     """Turn a mark into plain JSON values, and note in `floors` how far back it reaches into each journal."""
     if isinstance(mark, Position):
         own = mark.mark.compute(mark.skip, *mark.mark.arguments) if isinstance(mark.mark, LazyMark) else mark.mark
-        return {"count": mark.count, "skip": mark.skip, "mark": encode(own, floors)}
-    if isinstance(mark, dict):
+        position = {"count": mark.count, "skip": mark.skip, "mark": encode(own, floors)}
+        return position | {"trace": replay_check(mark.trace)} if isinstance(mark, CheckedPosition) else position
+    if isinstance(mark, Mapping):
         return {name: encode(value, floors) for name, value in mark.items()}
     if isinstance(mark, Since):
         floors[mark.journal] = min(floors.get(mark.journal, mark.entry), mark.entry)

@@ -14,7 +14,7 @@ from itertools import chain, compress, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.lineage import Lineage, Through
-from feedline.core.marks import Position
+from feedline.core.marks import CheckedPosition, Position
 from feedline.core.stage import Trait
 from feedline.core.traces import FilePlace, Trace
 
@@ -103,7 +103,7 @@ class Stream:
             return Position(count, count, None)
         if self._transparent:
             earlier: Position = mark()
-            return earlier.at(count)
+            return earlier if earlier.count == count else CheckedPosition(earlier.at(count), self.trace())
         return Position(count, 0, mark())
 
     def skip(self, n: int) -> int:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize, buffer_spec
 from feedline.pipe.base import PipeBase, T_co
-from feedline.stages.grouping.buckets import BucketBatch, MaxTokenBucketize
 from feedline.stages.grouping.groupby import GroupBy
 from feedline.stages.grouping.pack import Pack
 
@@ -67,62 +66,6 @@ class Grouping(PipeBase[T_co]):
         if size and least and least > size:
             raise ValueError(f"guaranteed_group_size={least} is more than group_size={size}.")
         return self._of(GroupBy(self._stage, key_fn, bool(keep_key), spec, size, least, bool(drop_remaining)))
-
-    def bucketbatch(
-        self,
-        batch_size: int,
-        drop_last: bool = False,
-        batch_num: int = 100,
-        bucket_num: int = 1,
-        sort_key: Callable[[list[T_co]], Sequence[T_co]] | None = None,
-        use_in_batch_shuffle: bool = True,
-        *,
-        buffer_size: BufferSize = DEFAULT_BUFFER,
-    ) -> Pipe[list[T_co]]:
-        """Yield batches of `batch_size` similar items, in a random order.
-
-        It reads a pool of `bucket_num` buckets of `batch_num` batches each, deals the items to the buckets at random,
-        sorts each bucket and cuts it into batches.
-
-        >>> sorted(fl.items([5, 1, 6, 2]).bucketbatch(2, sort_key=sorted))
-        [[1, 2], [5, 6]]
-
-        Args:
-            sort_key: Takes a bucket, as a list, and returns it sorted. Without it the batches are random.
-            use_in_batch_shuffle: Shuffle the batches within their bucket. With `False`, within the whole pool.
-            buffer_size: Makes the pool smaller, in whole batches, if it would hold more than this.
-        """
-        sizes = checks.positive("batch_num", batch_num), checks.positive("bucket_num", bucket_num)
-        sort = None if sort_key is None else checks.function("sort_key", sort_key)
-        size, spec = checks.positive("batch_size", batch_size), buffer_spec(buffer_size)
-        return self._of(BucketBatch(self._stage, spec, size, bool(drop_last), *sizes, sort, bool(use_in_batch_shuffle)))
-
-    def max_token_bucketize(
-        self,
-        max_token_count: int,
-        len_fn: Callable[[Any], float] = len,
-        min_len: int = 0,
-        max_len: int | None = None,
-        buffer_size: BufferSize = DEFAULT_BUFFER,
-        include_padding: bool = False,
-    ) -> Pipe[list[T_co]]:
-        """Yield batches of items of similar length, with at most `max_token_count` tokens in each, in a random order.
-
-        >>> sorted(fl.items(["aaa", "b", "cc", "d"]).max_token_bucketize(4))
-        [['aaa'], ['b', 'd', 'cc']]
-
-        Args:
-            min_len, max_len: Items outside these lengths are left out. Without `max_len`, an item that is longer than
-                `max_token_count` is a `DataError`.
-            buffer_size: How many items are sorted together, and so the most that a batch can have.
-            include_padding: Count each item as long as the longest in its batch.
-        """
-        count, least = checks.positive("max_token_count", max_token_count), checks.non_negative("min_len", min_len)
-        most = None if max_len is None else checks.non_negative("max_len", max_len)
-        if not least <= (count if most is None else most) <= count:
-            raise ValueError(f"min_len <= max_len <= max_token_count must hold, and they are {least}, {most}, {count}.")
-        len_fn, spec = checks.function("len_fn", len_fn), buffer_spec(buffer_size)
-        return self._of(MaxTokenBucketize(self._stage, spec, count, len_fn, least, most, bool(include_padding)))
 
     def pack(
         self,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.context import Context
-from feedline.core.lineage import Picks
+from feedline.core.drops import DropLog
 from feedline.core.stage import (
     ENDLESS,
     Length,
@@ -175,33 +175,31 @@ class Filter(Dropping):
         return Step(self.label, self.fn, self.columns, filters=True)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        stream = ctx.open(self.source, mark)
-        lineage = Picks()
-        kept = self._kept(ctx, stream, lineage) if self.decided_at is None else self._decided(stream, lineage)
-        return Cursor(kept, stream.position, trace=stream.trace, lineage=lineage)
+        drops = DropLog(ctx, self.source, mark)
+        items = self._kept(ctx, drops) if self.decided_at is None else self._decided(drops, self.decided_at)
+        return Cursor(items, drops.mark, trace=drops.input.trace)
 
-    def _kept(self, ctx: Context, stream: Stream, lineage: Picks) -> Iterator[Any]:
+    def _kept(self, ctx: Context, drops: DropLog) -> Iterator[Any]:
+        stream, drop = drops.input, drops.drop
         keeps = self.step.in_caller(ctx, stream)
-        lineage.follow(stream)
         for item in stream.items:
             try:
                 if not keeps(item):
-                    lineage.follow(stream)
+                    drop()
                     continue
             except Exception as error:
                 raise blame(error, self.label, locate(stream.trace(), item))  # noqa: B904 - `blame` has chained it
             yield item
 
-    def _decided(self, stream: Stream, lineage: Picks) -> Iterator[Any]:
-        step = self.decided_at or 0
-        lineage.follow(stream)
-        for item in stream.items:
+    @staticmethod
+    def _decided(drops: DropLog, step: int) -> Iterator[Any]:
+        for item in drops.input.items:
             if type(item) is not Stopped or item.step > step:
                 yield item
             elif item.error is not None:
                 raise item.error
             else:
-                lineage.follow(stream)
+                drops.drop()
 
 
 def below_maps(stage: Unary, *, past_random: bool = True) -> Stage:
