@@ -14,54 +14,102 @@ from feedline.core.extras import require
 from feedline.io.formats import json_values
 from feedline.io.formats.format import MAX_MEMBER_BYTES
 from feedline.io.formats.whole import Whole
-from feedline.io.images import Size, decode_image
+from feedline.io.images import decode_image
 
-_IMAGES = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "gif": "GIF", "bmp": "BMP", "avif": "AVIF"}
-_IMAGES |= {"tif": "TIFF", "tiff": "TIFF", "ppm": "PPM", "pgm": "PPM", "pbm": "PPM", "jp2": "JPEG2000"}
+IMAGE_FORMATS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "gif": "GIF", "bmp": "BMP"}
+IMAGE_FORMATS |= {"avif": "AVIF", "tif": "TIFF", "tiff": "TIFF", "jp2": "JPEG2000"}
+IMAGE_FORMATS |= {"ppm": "PPM", "pgm": "PPM", "pbm": "PPM"}
 _TEXTS = ("txt", "text", "transcript")
 _INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 _PICKLES = ("pkl", "pickle", "pyd")
 _PACKED = ("gz", "bz2", "xz", "zst")
 
 
+class ImagePath(str):
+    """The path of an image file, which `decode` reads. Any other string in a sample is text."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class FieldDecoder:
     """Decodes the bytes in a sample, or in a `(path, bytes)` pair. Those of an unknown extension stay as they are."""
 
-    size: Size | None = None
+    image: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments of `decode_image`."""
     allow_pickle: bool = False
     decoders: Mapping[str, Callable[[bytes], Any] | None] = field(default_factory=dict)
+    fields: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The fields that are images whatever their names, each with arguments in place of `image`."""
 
     __name__ = "by extension"
 
     def __call__(self, item: Any) -> Any:
         if isinstance(item, Mapping):
-            return {
-                name: self._decode(name, name, value) if isinstance(value, bytes) and name[:2] != "__" else value
-                for name, value in item.items()
-            }
+            return {name: self._field(name, value) for name, value in item.items()}
         if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], bytes):
             return item[0], self._decode(item[0], item[0].rpartition("/")[2].partition(".")[2], item[1])
         raise TypeError(f"decode() takes dicts of bytes by extension, or (path, bytes), not {type(item).__name__}.")
 
+    def _field(self, name: Any, value: Any) -> Any:
+        if isinstance(value, bytes):
+            return value if name[:2] == "__" else self._decode(name, name, value)
+        if isinstance(value, ImagePath):
+            return self._image_file(name, value)
+        if (self.decoders or self.fields) and isinstance(value, dict | list) and self._is_asked_for(name):
+            return self._hugging_face_cell(name, value)
+        return value
+
+    def _is_asked_for(self, name: Any) -> bool:
+        key = self._key(name) if isinstance(name, str) else None
+        return key in self.fields or (key in self.decoders and self.decoders[key] is not None)
+
+    def _key(self, extensions: str) -> str | None:
+        """What the user has named a field by: all of its name, or else its last extension."""
+        for key in (extensions.lower(), extensions.lower().rpartition(".")[2]):
+            if key in self.decoders or key in self.fields:
+                return key
+        return None
+
+    def _image_file(self, name: str, path: ImagePath) -> Any:
+        if (key := self._key(name)) not in self.decoders:
+            return decode_image(path, **self.fields.get(key or "", self.image))
+        with open(path, "rb") as file:
+            return self._decode(name, name, file.read())
+
+    def _hugging_face_cell(self, name: str, cell: Any) -> Any:
+        """Hugging Face stores a media file as `{"bytes": ..., "path": ...}`, and several as a list of those."""
+        if isinstance(cell, list):
+            return [self._hugging_face_cell(name, part) for part in cell]
+        if not (isinstance(cell, dict) and "bytes" in cell and cell.keys() <= {"bytes", "path"}):
+            return cell
+        if cell["bytes"] is None:
+            raise DataError(
+                f"The field {name} has no bytes, only the path {cell.get('path')!r}, which decode() does not follow.\n"
+                "Read that file in a map, if you trust the data."
+            )
+        return self._decode(name, name, cell["bytes"])
+
     def _decode(self, name: str, extensions: str, data: bytes) -> Any:
         inner, _, last = extensions.lower().rpartition(".")
-        for key in (extensions.lower(), last):
-            if key in self.decoders:
-                decoder = self.decoders[key]
-                return decoder(data) if decoder else data
+        key = self._key(extensions) if self.decoders or self.fields else None
+        if key is not None and key in self.decoders:
+            decoder = self.decoders[key]
+            return decoder(data) if decoder else data
         if last in _PACKED and inner:
-            return self._decode(name, inner, next(Whole().records(io.BytesIO(data), name))[1])
+            data = next(Whole().records(io.BytesIO(data), name))[1]
+            if key is None:
+                return self._decode(name, inner, data)
         try:
-            return self._decode_known(last, data)
+            return self._decode_known(last, data) if key is None else decode_image(data, **self.fields[key])
         except ImportError:
             raise
         except Exception as error:
             raise DataError(f"The field {name} cannot be decoded: {str(error) or type(error).__name__}") from error
 
     def _decode_known(self, extension: str, data: bytes) -> Any:
-        if extension in _IMAGES:
-            return decode_image(data, self.size)
+        if extension in IMAGE_FORMATS:
+            return decode_image(data, **self.image)
         if extension in _INTEGERS:
             return int(_text(data))
         if extension in _TEXTS:
@@ -115,13 +163,13 @@ def encode_field(name: str, value: Any) -> bytes:
         np.save(file, np.asarray(value), allow_pickle=False)
     elif extension == "npz" and isinstance(value, Mapping):
         _save_arrays(file, value)
-    elif extension in _IMAGES:
+    elif extension in IMAGE_FORMATS:
         image = (
             value
             if hasattr(value, "save")
             else require("PIL.Image", "images", "Encoding images").fromarray(np.asarray(value))
         )
-        image.save(file, _IMAGES[extension], quality=95)
+        image.save(file, IMAGE_FORMATS[extension], quality=95)
     else:
         raise TypeError(
             f"The field {name!r} holds {type(value).__name__}, and its extension does not say how to store that.\n"

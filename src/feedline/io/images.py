@@ -1,124 +1,187 @@
-"""Images as RGB arrays."""
+"""Decoding images: whole, or only the crop that training or evaluation takes."""
 
 from __future__ import annotations
 
-import importlib
-import io
-from functools import cache
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from feedline.core import checks
 from feedline.core.errors import DataError
-from feedline.core.extras import require
+from feedline.io.media import geometry, jpeg, resizing
+from feedline.io.media.files import Media, opened
+from feedline.io.media.geometry import Box, Orientation, Size
+from feedline.io.media.image_file import ImageFile
 
 if TYPE_CHECKING:
-    import numpy as np
+    from numpy.random import Generator
     from numpy.typing import NDArray
 
-MAX_PIXELS = 1 << 27
-# Pillow's other readers include some that start programs, which no file from a data set should be able to do.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+Mode: TypeAlias = Literal["rgb", "rgba", "gray", "raw"]
+Crop: TypeAlias = tuple[int, int, int, int] | Callable[[int, int], tuple[int, int, int, int]]
 
-Size = tuple[int, int]
+MODES = ("rgb", "rgba", "gray", "raw")
 
 
-def decode_image(data: bytes | bytearray | memoryview, size: int | Size | None = None) -> NDArray[np.uint8]:
-    """Decode an image into a `(height, width, 3)` array of RGB bytes, without holding the GIL.
+def decode_image(
+    data: Media, size: int | Size | None = None, *, crop: Crop | None = None, mode: Mode = "rgb", exif: bool = False
+) -> NDArray[Any]:
+    """Decode an image, from its bytes or its path, into a `(height, width, 3)` array of RGB bytes.
 
-    Grey, palette, CMYK and 16-bit images are converted, and alpha is dropped. EXIF rotation is not applied.
-    `size` is `(height, width)`, or one number for both. The whole image is resized to it, and a JPEG is scaled down
-    while it is decoded, which saves most of the work. A bad image raises `DataError`.
+    It does not hold the GIL. A bad image raises `DataError`.
 
     >>> grey = b"P5 2 1 255 " + bytes([0, 200])
     >>> fl.decode_image(grey).tolist()
     [[[0, 0, 0], [200, 200, 200]]]
     >>> fl.decode_image(grey, size=(4, 6)).shape
     (4, 6, 3)
+    >>> fl.decode_image(grey, (1, 3), crop=(0, 1, 1, 1), mode="raw").tolist()
+    [[200, 200, 200]]
+
+    Args:
+        size: `(height, width)`, or one number for both. The image or its crop is resized to it, and a JPEG is scaled
+            down while it is decoded.
+        crop: `(top, left, height, width)`, or a function that gives it from the image's height and width.
+        mode: `"rgb"` converts grey, palette, CMYK and 16-bit images, and drops alpha. `"rgba"` keeps alpha, and
+            `"gray"` has no axis of channels. `"raw"` is for masks and depth: it keeps the file's own values, type and
+            channels, and resizes by the nearest pixel.
+        exif: Stand the image upright as its EXIF orientation says. `crop` and `size` then refer to the upright image.
     """
-    if not isinstance(data, bytes | bytearray | memoryview):
-        raise TypeError(f"decode_image takes the bytes of an image file, not {type(data).__name__}.")
-    target = check_size(size)
-    pixels = _decode_jpeg(data, target) if data[:2] == b"\xff\xd8" else None
-    if pixels is None:
-        pixels = _decode_with_pillow(data, target)
-    return pixels if target is None or pixels.shape[:2] == target else _resize(pixels, target)  # type: ignore[no-any-return]
+    target = None if size is None else geometry.check_size(size)
+    if crop is None:
+        return _decode(data, "decode_image", None, target, mode, exif)
+    if not callable(crop):
+        geometry.check_crop(crop)
+
+    def choose(size: Size) -> Box:
+        box = geometry.check_crop(crop(*size) if callable(crop) else crop)
+        if box.top + box.height > size[0] or box.left + box.width > size[1]:
+            raise DataError(f"crop={tuple(box)} reaches outside the image, which is {size[0]} high and {size[1]} wide.")
+        return box
+
+    return _decode(data, "decode_image", choose, target, mode, exif)
 
 
-def check_size(size: Any) -> Size | None:
-    if size is None:
-        return None
-    sides = size if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"size must be (height, width) or one number, not {size!r}.")
-    return checks.positive("size", sides[0]), checks.positive("size", sides[1])
+def random_resized_crop(
+    data: Media,
+    rng: Generator,
+    size: int | Size = 224,
+    *,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    flip: bool = True,
+    mode: Mode = "rgb",
+    exif: bool = False,
+) -> NDArray[Any]:
+    """Decode a random part of an image at `size`, as torchvision's `RandomResizedCrop` chooses it.
+
+    >>> image = b"P5 8 8 255 " + bytes(range(64))
+    >>> crops = fl.items([image]).random_map(lambda data, rng: fl.random_resized_crop(data, rng, 4))
+    >>> [crop.shape for crop in crops]
+    [(4, 4, 3)]
+
+    Args:
+        rng: The generator that `random_map` gives. A copy of it gives the same crop of a mask of the same size.
+        scale: The least and the most of the image's area to take.
+        ratio: The least and the most of the crop's width over its height.
+        flip: Mirror half of the crops.
+        mode: As in `decode_image`, and so is `exif`.
+    """
+    if not hasattr(rng, "bit_generator"):
+        raise TypeError(f"rng must be a NumPy Generator, not {type(rng).__name__}.\nCall this from random_map.")
+    target, scale, ratio = geometry.check_size(size), _check_range("scale", scale), _check_range("ratio", ratio)
+    checks.one_of("flip", flip, (True, False))
+
+    def choose(size: Size) -> Box:
+        return geometry.random_box(size, rng, scale, ratio)
+
+    mirrored = rng.random() < 0.5 and flip
+    return _decode(data, "random_resized_crop", choose, target, mode, exif, mirrored)
 
 
-@cache
-def _optional(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        return None
+def center_crop(
+    data: Media, size: int | Size = 224, *, resize: int | None = None, mode: Mode = "rgb", exif: bool = False
+) -> NDArray[Any]:
+    """Decode the crop that models are evaluated on: resize the shorter side to `resize`, and keep `size` in the middle.
+
+    `resize` defaults to `size / 0.875`, which is 256 for 224. `mode` and `exif` are as in `decode_image`.
+
+    >>> fl.center_crop(b"P5 4 2 255 " + bytes(range(8)), 2, resize=2, mode="raw").tolist()
+    [[1, 2], [5, 6]]
+    """
+    target = geometry.check_size(size)
+    shorter_side = max(target) * 8 // 7 if resize is None else checks.positive("resize", resize)
+    if shorter_side < max(target):
+        raise ValueError(f"resize={resize} is less than size={size!r}, so the crop would reach outside the image.")
+    return _decode(
+        data, "center_crop", lambda size: geometry.central_box(size, target, shorter_side), target, mode, exif
+    )
 
 
-def _decode_jpeg(data: Any, target: Size | None) -> Any:
-    """Return None for what is left to Pillow: CMYK, and files with a flaw, of which it knows the harmless ones."""
-    if (simplejpeg := _optional("simplejpeg")) is None:
-        return None
-    try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        _check_pixels(height, width)
-        if colours in ("CMYK", "YCCK"):
-            return None
-        if target is None:
-            return simplejpeg.decode_jpeg(data)
-        # Resizing smooths the colours anyway, so their cheap upsampling costs nothing that shows.
-        return simplejpeg.decode_jpeg(data, fastupsample=True, min_height=target[0], min_width=target[1])
-    except (ValueError, KeyError):
-        return None
+def _check_range(name: str, bounds: Any) -> tuple[float, float]:
+    if not (isinstance(bounds, tuple | list) and len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < math.inf):
+        raise ValueError(f"{name} must be (least, most), both above 0, not {bounds!r}.")
+    return bounds[0], bounds[1]
 
 
-def _decode_with_pillow(data: Any, target: Size | None) -> Any:
+def _decode(
+    media: Media,
+    caller: str,
+    choose: Callable[[Size], Box] | None,
+    target: Size | None,
+    mode: Mode,
+    exif: bool,
+    mirrored: bool = False,
+) -> NDArray[Any]:
+    """`choose` picks a box from the upright image's size. Only the result is turned, since that is the smaller."""
     import numpy as np
 
-    pillow = require("PIL.Image", "images", "Decoding images")
-    try:
-        with pillow.open(io.BytesIO(data), formats=_known_formats()) as image:
-            _check_pixels(image.height, image.width)
+    checks.one_of("mode", mode, MODES)
+    with opened(media, caller) as file:
+        image = _Image(file.read(), mode)
+        orientation = image.file().orientation() if exif else Orientation()
+        target = target and orientation.size(target)
+        if choose is None:
+            pixels = image.whole(target)
+        else:
+            box = orientation.stored_box(choose(orientation.size(image.size)), image.size)
+            pixels = image.part(box, target or (int(box.height), int(box.width)))
+    pixels = orientation.upright(pixels)
+    return np.ascontiguousarray(resizing.mirror(pixels) if mirrored else pixels)
+
+
+class _Image:
+    """Decodes with simplejpeg where it can, and else with Pillow."""
+
+    def __init__(self, data: bytes, mode: Mode) -> None:
+        self._data, self._mode = data, mode
+        self._file: ImageFile | None = None
+        self._jpeg_size = jpeg.size_of(data) if mode == "rgb" else None
+        self.size = self._jpeg_size or self.file().size
+
+    def file(self) -> ImageFile:
+        self._file = self._file or ImageFile(self._data)
+        return self._file
+
+    def whole(self, target: Size | None) -> Any:
+        if self._mode == "raw":
+            pixels = self.file().pixels("raw")
+            return pixels if target is None else resizing.nearest(pixels, Box(0, 0, *self.size), target)
+        pixels = jpeg.decode_whole(self._data, target) if self._jpeg_size else None
+        if pixels is None:
             if target is not None:
-                image.draft(None, target[::-1])
-            if image.mode.startswith("I"):
-                # Pillow's own conversion would clip 16-bit values, and turn nearly all of them white.
-                grey = (np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8)
-                return np.stack([grey] * 3, axis=-1)
-            image.info.pop("transparency", None)
-            return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    except pillow.UnidentifiedImageError:
-        raise DataError(f"The data is not an image of a known format: it starts with {bytes(data[:16])!r}.") from None
-    except (DataError, MemoryError):
-        raise
-    except Exception as error:
-        raise DataError(f"The image is cut or damaged ({error}).") from error
+                self.file().reduce(target)
+            pixels = self.file().pixels(self._mode)
+        return pixels if target in (None, pixels.shape[:2]) else resizing.resize(pixels, target)
 
-
-@cache
-def _known_formats() -> list[str]:
-    pillow = require("PIL.Image", "images", "Decoding images")
-    pillow.init()
-    return [name for name in _FORMATS if name in pillow.OPEN]
-
-
-def _check_pixels(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise DataError(f"The image has {width:,} x {height:,} pixels, which is over the limit of {MAX_PIXELS:,}.")
-
-
-def _resize(pixels: Any, target: Size) -> Any:
-    if (cv2 := _optional("cv2")) is None:
-        import numpy as np
-
-        pillow = require("PIL.Image", "images", "Resizing images")
-        return np.array(pillow.fromarray(pixels).resize(target[::-1], pillow.Resampling.BILINEAR))
-    # Linear interpolation reads two pixels each way, so it misses some once the image shrinks to less than half.
-    shrinks_much = pixels.shape[0] > 2 * target[0] or pixels.shape[1] > 2 * target[1]
-    return cv2.resize(pixels, target[::-1], interpolation=cv2.INTER_AREA if shrinks_much else cv2.INTER_LINEAR)
+    def part(self, box: Box, target: Size) -> Any:
+        if self._mode == "raw":
+            return resizing.nearest(self.file().pixels("raw"), box, target)
+        factor, pixels = geometry.reduction(box, target), None
+        if self._jpeg_size:
+            exact = target == (box.height, box.width)
+            pixels = jpeg.decode_top(self._data, self.size, box.top + box.height, factor, exact=exact)
+        if pixels is None:
+            factor = self.file().reduce((self.size[0] // factor, self.size[1] // factor))
+            pixels = self.file().pixels(self._mode)
+        return resizing.resample(pixels, box.reduced(factor), target)

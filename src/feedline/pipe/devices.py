@@ -10,8 +10,7 @@ from feedline.core.extras import require
 from feedline.pipe.base import PipeBase, T_co
 from feedline.run.ranks.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT
 from feedline.run.ranks.fullsync import FullSync
-from feedline.stages.devices import Pin, ToDevice, with_index
-from feedline.stages.maps import Map
+from feedline.stages.devices import DeviceMap, Pin, ToDevice, with_index
 from feedline.stages.prefetch import Prefetch
 
 if TYPE_CHECKING:
@@ -27,14 +26,15 @@ class Devices(PipeBase[T_co]):
         >>> list(fl.items([{"id": 1}]).pin_memory())
         [{'id': 1}]
         """
-        pin = Pin(with_index(require("torch", "torch", "pin_memory()").device("cuda")))
-        return self._of(Prefetch(Map(self._stage, pin, "pin_memory", inline=True), buffer_spec(depth, "depth")))
+        require("torch", "torch", "pin_memory()")
+        return self._of(Prefetch(DeviceMap(self._stage, Pin(), "pin_memory", inline=True), buffer_spec(depth, "depth")))
 
     def to_device(self, device: Any, *, depth: BufferSize = 2) -> Pipe[T_co]:
         """Copy each item's tensors to `device` on a side CUDA stream, on a thread that runs `depth` items ahead.
 
-        Numeric NumPy arrays become tensors. `"cuda"` is the current device at the time of this call. Without a GPU,
-        items for a CUDA device pass through as they are, with one warning.
+        Numeric NumPy arrays become tensors. `"cuda"` is the current device at the time of this call or, if CUDA has
+        not started by then, at the start of each pass. Without a GPU, items for a CUDA device pass through as they
+        are, with one warning.
 
         >>> next(iter(fl.items(range(4)).batch(2).collate().to_device("cpu")))
         tensor([0, 1])
@@ -45,7 +45,7 @@ class Devices(PipeBase[T_co]):
         except (RuntimeError, TypeError) as error:
             raise ValueError(f'device must be a torch.device or a name such as "cuda:0", not {device!r}.') from error
         move = ToDevice(with_index(device))
-        return self._of(Prefetch(Map(self._stage, move, "to_device", inline=True), buffer_spec(depth, "depth")))
+        return self._of(Prefetch(DeviceMap(self._stage, move, "to_device", inline=True), buffer_spec(depth, "depth")))
 
     def fullsync(self, timeout: float = DEFAULT_TIMEOUT, *, depth: BufferSize = DEFAULT_LOOKAHEAD) -> Pipe[T_co]:
         """End on all ranks as soon as one runs out or fails, for ranks that each bring data of their own.

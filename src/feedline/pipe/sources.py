@@ -28,12 +28,15 @@ def items(
     indexed: bool | None = None,
     resume: Resume = None,
     seed_globals: bool = False,
+    by_shard: bool = False,
 ) -> Pipe[T]: ...
 @overload
 def items(
     data: Dataset[T], *, indexed: bool | None = None, resume: Resume = None, seed_globals: bool = False
 ) -> Pipe[T]: ...
-def items(data: Any, *, indexed: bool | None = None, resume: Resume = None, seed_globals: bool = False) -> Pipe[Any]:
+def items(
+    data: Any, *, indexed: bool | None = None, resume: Resume = None, seed_globals: bool = False, by_shard: bool = False
+) -> Pipe[Any]:
     """A pipe over a sequence, a dataset, an iterable or a generator function.
 
     >>> list(fl.items(range(3)))
@@ -46,12 +49,17 @@ def items(data: Any, *, indexed: bool | None = None, resume: Resume = None, seed
         resume: How a streamed source is restored: through its own `state_dict` and `load_state_dict` (`"state"`, the
             default where it has them), or by reading it again and skipping (`"reread"`).
         seed_globals: Seed `random`, NumPy and torch for each item, for a dataset that draws from them.
+        by_shard: For a Hugging Face `IterableDataset`: give each lane shards of its own, so that none reads them all.
     """
     checks.one_of("resume", resume, (None, "state", "reread"))
     if isinstance(data, PipeBase) or hasattr(type(data), "__feedline_pipe__"):
         return pipe_of(stage_of("data", data))
     data = sources.checked_source(data)
     kind = type(data).__name__
+    if by_shard:
+        if indexed or seed_globals:
+            raise ValueError("by_shard=True cannot be combined with indexed=True or seed_globals=True.")
+        return pipe_of(sources.sharded(data, reread=resume == "reread"))
     if indexed and is_zarr_array(data):
         data = ZarrRows(data)
     if indexed and not sources.has_index(data):
@@ -63,5 +71,5 @@ def items(data: Any, *, indexed: bool | None = None, resume: Resume = None, seed
     if resume == "state" and not sources.has_state(data):
         raise TypeError(f'resume="state" needs state_dict and load_state_dict, which {kind} does not have.')
     if resume is None:
-        resume = "state" if sources.has_state(data) and not sources.state_loses_records(data) else "reread"
+        resume = "state" if sources.resumes_by_state(data) else "reread"
     return pipe_of(sources.Streamed(data, resume, seed_globals))

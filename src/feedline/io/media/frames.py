@@ -1,0 +1,196 @@
+"""Finding and decoding a video's frames by their numbers.
+
+A file stores frames in the order of decoding, which with B-frames is not the order of showing, and at a variable rate
+a frame's time does not follow from its number. But all that is stored before a keyframe is shown before all that is
+stored from it on. So the frames can be numbered from any keyframe by sorting the times of the packets after it, and
+only the count of frames before each keyframe has to be known. An MP4 file's index has that. Other files are read
+through once, without decoding.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from feedline.core.errors import DataError
+from feedline.io.media import ffmpeg
+from feedline.io.media.geometry import check_pixels
+
+_MOST_REORDERED = 40
+"""A frame is stored within this many places of where it is shown. H.264 and H.265 encoders stop at 16."""
+_SKIPS_UNUSED_FRAMES = ("h264",)
+
+
+class _Keyframe(NamedTuple):
+    frames_before: int
+    time: int
+
+
+class VideoFrames:
+    """The frames of a container's first video stream. `reopen` gives a new container on the same file."""
+
+    def __init__(self, reopen: Callable[[], Any]) -> None:
+        self._reopen = reopen
+        self._open()
+        self._keyframes: list[_Keyframe] = []
+        self._time_of: Callable[[Any], Any] = attrgetter("dts")
+        self.count = self._count_from_index() or self._count_by_reading()
+
+    @property
+    def has_times(self) -> bool:
+        return bool(self._keyframes)
+
+    def _open(self) -> None:
+        self._container = self._reopen()
+        streams = [s for s in self._container.streams.video if not s.disposition & type(s.disposition).attached_pic]
+        if not streams:
+            raise DataError("The file has no video track.")
+        self.stream = streams[0]
+        self._decoder = ffmpeg.decoder_of(self.stream)
+        check_pixels(self._decoder.height, self._decoder.width, ffmpeg.MAX_FRAME_PIXELS)
+
+    def _packets(self) -> Iterator[Any]:
+        return ffmpeg.packets_of(self._container, self.stream)
+
+    def _count_from_index(self) -> int:
+        stream = self.stream
+        if "mp4" not in self._container.format.name or self._decoder.name == "vp8":
+            return 0
+        entries = stream.index_entries
+        if not (len(entries) > 1 and stream.duration and entries[0].is_keyframe):
+            return 0
+        # The index of a fragmented file may hold only its first part.
+        if (stream.duration - entries[-1].timestamp + entries[0].timestamp) * stream.time_base > 1:
+            return 0
+        # A file that was cut out of another can start with frames that refer to what is gone.
+        first, *second = (packet for packet, _ in zip(self._packets(), range(2), strict=False))
+        if second and not second[0].is_discard and second[0].pts < first.pts:
+            self._open()
+            return 0
+        count = 0
+        for entry in entries:
+            if entry.is_keyframe:
+                self._keyframes.append(_Keyframe(count, entry.timestamp))
+            count += not entry.is_discard  # An edit list hides it.
+        return count
+
+    def _count_by_reading(self) -> int:
+        self._keyframes, self._time_of = [], attrgetter("pts")
+        timed = not (self._container.format.name == "avi" and self._decoder.has_b_frames)
+        times: list[int] = []
+        for packet in self._packets():
+            if packet.pts is None or not timed:
+                timed = False
+                break
+            if packet.is_keyframe:
+                self._keyframes.append(_Keyframe(len(times), packet.pts))
+            if self._keyframes and self._is_shown(packet):
+                times.append(packet.pts)
+        if timed and times and len(set(times)) == len(times):
+            return len(times)
+        # Without times that tell the frames apart, only decoding can number them.
+        self._keyframes = []
+        return sum(1 for _ in self._all_frames())
+
+    def _is_shown(self, packet: Any) -> bool:
+        if packet.is_discard or (self._decoder.name == "vp8" and not memoryview(packet)[0] & 0x10):
+            return False
+        return bool(packet.pts >= self._keyframes[0].time)
+
+    def _all_frames(self) -> Iterator[Any]:
+        self._open()
+        for packet in chain(self._packets(), [None]):
+            yield from self._decoder.decode(packet)
+
+    def _packets_from(self, keyframe: _Keyframe) -> Iterator[Any]:
+        """Seeking can land before the keyframe, which costs only reading, or after it, which means starting over."""
+        for seeks in (True, False):
+            if seeks:
+                self._container.seek(keyframe.time, stream=self.stream)
+            else:
+                self._open()
+            packets = self._packets()
+            for packet in packets:
+                if packet.is_keyframe and (time := self._time_of(packet)) is not None and time >= keyframe.time:
+                    if time == keyframe.time:
+                        return chain([packet], packets)
+                    break
+        raise DataError(f"The video is damaged: the keyframe at frame {keyframe.frames_before:,} cannot be found.")
+
+    def _keyframe_before(self, number: int) -> int:
+        return bisect_right(self._keyframes, number, key=attrgetter("frames_before")) - 1
+
+    def _read(self, group: int, last: int) -> tuple[list[Any], dict[int, int]]:
+        """The packets from keyframe `group` that frame `last` may need, and by number the times of their frames."""
+        keyframe = self._keyframes[group]
+        packets, times = [], []
+        for packet in self._packets_from(keyframe):
+            packets.append(packet)
+            if self._is_shown(packet):
+                times.append(packet.pts)
+                if keyframe.frames_before + len(times) > last + _MOST_REORDERED:
+                    break
+        return packets, dict(enumerate(sorted(times), keyframe.frames_before))
+
+    def decode(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
+        """Yield each of the frames with its number. `numbers` must rise."""
+        if not self.has_times:
+            wanted = set(numbers)
+            frames = zip(range(numbers[-1] + 1), self._all_frames(), strict=False)
+            yield from ((number, _whole(frame, number)) for number, frame in frames if number in wanted)
+            return
+        run = [numbers[0]]
+        for number in numbers[1:]:
+            if self._keyframes[self._keyframe_before(number)].frames_before > run[-1] + 1:  # Seeking saves work.
+                yield from self._decode_run(run)
+                run = []
+            run.append(number)
+        yield from self._decode_run(run)
+
+    def _decode_run(self, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+        group = self._keyframe_before(numbers[0])
+        packets, times = self._read(group, numbers[-1])
+        if group and times.get(numbers[0], packets[0].pts) < packets[0].pts:
+            # It is stored after the keyframe and shown before it, so it also refers to the frames before.
+            packets, times = self._read(group - 1, numbers[-1])
+        if numbers[-1] not in times:
+            raise DataError(f"The video is cut or damaged: frame {numbers[-1]:,} of {self.count:,} is missing.")
+        wanted = {times[number]: number for number in numbers}
+        end = max(at for at, packet in enumerate(packets) if packet.pts in wanted) + 1
+        decoder, left = self._decoder, len(numbers)
+        skips = decoder.name in _SKIPS_UNUSED_FRAMES
+        for packet in [*packets[:end], None]:
+            if packet is not None and packet.pts < packets[0].pts:
+                continue
+            if skips and packet is not None:
+                decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            for frame in decoder.decode(packet):
+                number = wanted.pop(frame.pts, None)
+                _whole(frame, numbers[-left] if left else numbers[-1])
+                if number is not None:
+                    left -= 1
+                    yield number, frame
+        if left:
+            raise DataError(f"The video is damaged: {left:,} of the frames from {numbers[0]:,} on cannot be decoded.")
+
+    def number_at(self, seconds: float) -> int:
+        """The frame that is on the screen this long after the first one. It is `count` after the end."""
+        if not self.has_times:
+            return min(self.count, int(seconds * (self.stream.guessed_rate or 25) + 1e-6))
+        time = self._read(0, 0)[1][0] + (seconds + 1e-6) / self.stream.time_base
+        # An MP4 index has the times of decoding, which come a little earlier. So take in the keyframe before, too.
+        group = bisect_right(self._keyframes, time, key=attrgetter("time"))
+        last = self._keyframes[group].frames_before if group < len(self._keyframes) else self.count
+        packets, times = self._read(max(0, group - 2), last)
+        if last == self.count and time >= max(packet.pts + (packet.duration or 1) for packet in packets):
+            return self.count
+        return max((number for number, shown in times.items() if shown <= time), default=0)
+
+
+def _whole(frame: Any, number: int) -> Any:
+    if frame.is_corrupt:
+        raise DataError(f"The video is damaged at or before frame {number:,}.")
+    return frame
