@@ -1,21 +1,37 @@
-"""What a stage is given when it opens."""
+"""What a stage is given when it opens.
+
+Most stages need three things of it: `open` for their inputs, `key` for random numbers, and `on_close`. A stage that
+reads items again after a checkpoint adds `on_restore` and `diverged`, and one that blocks adds `on_interrupt`. The
+journal is for the few that make a choice which cannot be worked out again, such as skipping an error.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Hashable, Sized
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
-from feedline.core.marks import Since
+from feedline.core.journals import Entry, journal_name, since_upstream, skipping_nodes
+from feedline.core.marks import Position, Since
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Share, Stage, transparent
-from feedline.core.stream import Stream
+from feedline.core.stream import Cursor, Following, Stream
 
 __all__ = ["Context", "Resources", "RunState"]
 
-T = TypeVar("T")
+
+class OpenGroup:
+    """The stages that open at one moment: the whole plan at first, and then the input of a `cycle` for each later pass.
+
+    The branches of a fork can share one reading of its input only if they are in one group.
+    """
+
+    def __init__(self, root: Stage | None = None, readings: tuple[str, ...] = (), outer: OpenGroup | None = None):
+        self.root, self.readings, self.outer = root, readings, outer
+        """The input that was opened again, the `readings` of its context, and the group of the stage that did it."""
+        self.shared: dict[Hashable, Any] = {}
 
 
 class Context:
@@ -43,14 +59,15 @@ class Context:
         self.readings: tuple[str, ...] = ()
         """The nodes through which this is a further reading of a stage that the plan uses more than once."""
         self.holding: list[Sized] = []
-        """What the stage's backlogs hold."""
+        """The stage's buffers, for `profile` to show."""
+        self.parent: Context | None = None
+        """The context of the stage that reads this one."""
+        self.group = OpenGroup()
         self._restores: list[Callable[[], object]] | None = None
         self._interrupts: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = []
-        self._inputs: dict[Context, Stream | None] = {}
-        self._streams: dict[Context, Stream] = {}
-        self.parent: Context | None = None
-        """The context of the stage that reads this one."""
+        self._inputs: dict[Context, Stream] = {}
+        self._owned = True
 
     def open(
         self,
@@ -71,7 +88,9 @@ class Context:
             self.passes if passes is None else passes,
             self.lanes,
         )
-        child.readings, child.parent = self.readings, self
+        child.readings, child.parent, child._owned = self.readings, self, owned
+        again = passes is not None and passes[-1] > 0
+        child.group = OpenGroup(stage, self.readings, self.group) if again else self.group
         # Restores wait until the whole plan is open, so that a shared input knows all its readers before it is read.
         child._restores = restores = [] if self._restores is None else self._restores
         try:
@@ -81,8 +100,7 @@ class Context:
             raise
         finally:
             child._restores = None
-        self._streams[child] = stream
-        self._inputs[child] = stream if owned else None
+        self._inputs[child] = stream
         if self._restores is None:
             for restore in restores:
                 restore()
@@ -91,7 +109,7 @@ class Context:
     @property
     def streams(self) -> list[Stream]:
         """The stage's inputs that are open."""
-        return list(self._streams.values())
+        return list(self._inputs.values())
 
     def postpone_restores(self) -> list[Callable[[], object]]:
         """Make `open` gather its restores in the list returned, for the caller to run or to drop."""
@@ -101,12 +119,12 @@ class Context:
     def _open(self, position: Any) -> Stream:
         stage = self.stage
         if position is None:
-            stream = Stream(self, stage.open(self, None), 0)
+            stream = self._stream(stage.open(self, None), 0)
         else:
             try:
                 count, skip = int(position["count"]), int(position["skip"])
                 mark, skip = (position, 0) if transparent(stage) else (position["mark"], skip)
-                stream = Stream(self, stage.open(self, mark), count - skip)
+                stream = self._stream(stage.open(self, mark), count - skip)
             except (LookupError, TypeError, ValueError) as error:
                 problem = f"lacks the key {error}" if isinstance(error, KeyError) else f"is damaged ({error})"
                 raise StateError(
@@ -116,6 +134,14 @@ class Context:
                 self.on_restore(lambda: self._pass_over(stream, skip))
         if self.run.observer is not None:
             self.run.observer(stream)
+        return stream
+
+    def _stream(self, cursor: Cursor, start: int) -> Stream:
+        stream = Stream(self, cursor, start)
+        restarts = cursor.mark is None and not isinstance(cursor, Following)
+        if restarts and (since := since_upstream(self.lane, skipping_nodes(self.stage), self.passes)):
+            # Another branch of a fork may have a mark that is further on in the same journals.
+            stream.position = lambda: Position(stream.count(), stream.count(), since)  # type: ignore[method-assign]
         return stream
 
     def _pass_over(self, stream: Stream, n: int) -> None:
@@ -153,11 +179,10 @@ class Context:
     def close(self) -> None:
         if self.parent is not None:
             self.parent._inputs.pop(self, None)
-            self.parent._streams.pop(self, None)
         closers, self._closers, self._interrupts = self._closers, [], []
         with ExitStack() as stack:
-            for stream in list(self._inputs.values()):
-                if stream is not None:
+            for child, stream in list(self._inputs.items()):
+                if child._owned:
                     stack.callback(stream.close)
             for close in closers:
                 stack.callback(close)
@@ -170,40 +195,23 @@ class Context:
         source = (self.run.seed, node or self.stage.node) if seed is None else (seed, "")
         return seeds.key(*source, self.passes, WHOLE if whole else self.share)
 
-    def shared(self, make: Callable[[], T], stage: Stage | None = None) -> T:
-        """One object for all that open `stage` in this lane and pass. The last of them to close closes it."""
-        key = (stage or self.stage, self.lane, self.share, self.passes)
-        table = self.run.shared
-        if key not in table:
-            table[key] = [make(), set()]
-        made, users = table[key]
-        users.add(self)
-
-        def leave() -> None:
-            users.discard(self)
-            if not users and table.pop(key, None) is not None and hasattr(made, "close"):
-                made.close()
-
-        self.on_close(leave)
-        return made  # type: ignore[no-any-return]
-
     @property
-    def journal(self) -> list[list[Any]]:
-        """The stage's append-only list of JSON lists, which is saved as it stands when the state is read.
+    def journal(self) -> list[Entry]:
+        """The stage's list of JSON lists, which is saved as it stands when the state is read.
 
         A mark may be older than the state that it is part of. The journal holds what happened since and cannot be
         worked out again. Its entries start with `self.passes`; a mark with `since` lets the older ones be dropped.
         """
-        return self.run.journals.setdefault(self.lane, {}).setdefault(self._journal_name, [])
+        return self.run.journals.setdefault(self.lane, {}).setdefault(self.journal_name, [])
 
-    def record(self, entry: list[Any]) -> None:
+    def record(self, entry: Entry) -> None:
         """Add an entry to the stage's journal."""
-        self.run.record(self.lane, self._journal_name, entry)
+        self.run.record(self.lane, self.journal_name, entry)
 
     def since(self, at: int) -> Since:
-        return Since((self.lane, self._journal_name), [*self.passes, at])
+        return Since((self.lane, self.journal_name), [*self.passes, at])
 
     @property
-    def _journal_name(self) -> str:
-        name = " in ".join((self.stage.node, *self.readings))
-        return name if self.share == WHOLE else f"{name} in lane {self.share.lane}"
+    def journal_name(self) -> str:
+        lane = () if self.share == WHOLE else (f"lane {self.share.lane}",)
+        return journal_name(self.stage.node, *self.readings, *lane)

@@ -8,20 +8,25 @@ A run has two modes that a stage may have to know about, and both are on `RunSta
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from feedline.core.journals import Journals, SkipIndex, floors_of, needed
+from feedline.core.marks import Floors, Position
+from feedline.core.terminal import log
 
 if TYPE_CHECKING:
     from feedline.core.stream import Stream
 
+__all__ = ["Journals", "Replay", "Resources", "RunState"]
+
 T = TypeVar("T")
 
-Journals: TypeAlias = dict[int, dict[str, list[list[Any]]]]
-"""The entries of each journal, by lane and then by the journal's name. See `Context.journal`."""
+_TRIM_EVERY = 1024
+"""The fewest new journal entries between two attempts to drop old ones."""
 
 
 class Resources:
@@ -96,19 +101,47 @@ class RunState:
     marks_every_item: bool = False
     """Set by a stage when it opens, and never cleared."""
     shared: dict[Hashable, Any] = field(default_factory=dict)
-    """Where open stages that work together find each other, such as the branches of a fork."""
+    """Where the stages of one run keep what they have in common."""
     observer: Callable[[Stream], None] | None = None
     """Sees each stream before its consumer does, and may wrap its `items`."""
+    _indexes: dict[tuple[int, str], SkipIndex] = field(default_factory=dict, init=False)
+    _indexing: threading.Lock = field(default_factory=threading.Lock, init=False)
+    _until_trim: int = field(default=_TRIM_EVERY, init=False)
+    _floors: Floors = field(default_factory=dict, init=False)
 
     # Stages change the journals and the count of skips only through these two. Where a lane runs in a worker process,
     # each call is made again on the trainer's own `RunState`, so the arguments have to be plain data.
 
     def record(self, lane: int, journal: str, entry: list[Any]) -> None:
         self.journals.setdefault(lane, {}).setdefault(journal, []).append(entry)
+        self._until_trim -= 1
 
     def count_skip(self, message: str) -> None:
         self.skips += 1
-        logging.getLogger("feedline").warning("%s", message)
+        log.warning("%s", message)
+
+    def skipped_in(self, lane: int, journal: str, passes: tuple[int, ...]) -> set[int]:
+        """Where a stage has skipped errors in one pass, according to its journal."""
+        if not (entries := self.journals.get(lane, {}).get(journal)):
+            return set()
+        with self._indexing:
+            if (index := self._indexes.get((lane, journal))) is None or index.entries is not entries:
+                index = self._indexes[lane, journal] = SkipIndex(entries)
+            return index.in_pass(passes)
+
+    def trim_journals(self, position: Position) -> None:
+        """Now and then, drop the skips that the consumer has left behind. It is cheap enough to call for each mark."""
+        if self._until_trim > 0 or self.observer is not None:  # An observer counts the entries.
+            return
+        # It goes by the position of the last trim, since another thread may be saving one that is a little old.
+        floors, self._floors = self._floors, floors_of(position, {})
+        kept, count = needed(self.journals, floors), 0
+        for lane, named in list(self.journals.items()):
+            for name, entries in list(named.items()):
+                if entries and isinstance(entries[-1][-1], int):  # Other journals are their stages' to keep short.
+                    named[name] = kept.get(lane, {}).get(name, [])
+                    count += len(named[name])
+        self._until_trim = max(_TRIM_EVERY, count // 2)
 
     # Earlier names, which go when nothing uses them.
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from feedline.core import checks, events
+from feedline.core.journals import belongs_to
+from feedline.core.marks import Since
+from feedline.core.terminal import log
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
 OnError: TypeAlias = Literal["raise", "skip"] | Callable[[Exception], object]
 
 DEFAULT_MAX_SKIPS = 1000
-
-log = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Skips:
         self._policy = policy
         self._label = label or ctx.stage.label
         self._count = 0 if mark is None else int(mark["count"])
-        self.known = {entry[-1] for entry in ctx.journal if tuple(entry[:-1]) == ctx.passes}
+        self.known = _known(ctx)
         """The skips that were reported before the checkpoint."""
 
     def mark(self, at: int | None = None) -> dict[str, Any]:
@@ -91,10 +91,41 @@ class Skips:
     def _reached(self, at: int, what: str) -> None:
         ctx = self._ctx
         entry = [*ctx.passes, at]
-        if ctx.run.replay.active:
+        if ctx.run.replay.active and not _in_any_journal(ctx, entry):
             raise ctx.diverged(f"{self._label} failed where it had not before the checkpoint ({what})")
         ctx.record(entry)
-        ctx.run.count_skip(f"{self._label} skipped an error. {what}")
+        if not ctx.run.replay.active:
+            ctx.run.count_skip(f"{self._label} skipped an error. {what}")
+
+
+class RelayedSkips:
+    """Counts, once, the errors that were skipped inside a stage, by stages that it runs apart from the plan.
+
+    They are known by `at`, the index of the item that they came with. Put `since` into the stage's mark.
+    """
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx, self._known = ctx, _known(ctx)
+
+    def since(self, at: int) -> Since:
+        return self._ctx.since(at)
+
+    def count(self, at: int, messages: Sequence[str]) -> None:
+        """Call it through `events.report`, so that the count does not depend on how far anything has read ahead."""
+        if at not in self._known:
+            self._ctx.record([*self._ctx.passes, at])
+            for message in () if self._ctx.run.replay.active else messages:
+                self._ctx.run.count_skip(message)
+
+
+def _known(ctx: Context) -> set[int]:
+    return ctx.run.skipped_in(ctx.lane, ctx.journal_name, ctx.passes)
+
+
+def _in_any_journal(ctx: Context, entry: list[int]) -> bool:
+    """States of version 0.1 have one journal for all readings of a stage before a fork."""
+    names = [name for name in list(ctx.run.journals.get(ctx.lane, ())) if belongs_to(name, ctx.stage.node)]
+    return any(entry[-1] in ctx.run.skipped_in(ctx.lane, name, ctx.passes) for name in names)
 
 
 def _summary(error: Exception) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
+from feedline.core.journals import since_upstream, skipping_nodes
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.stages.flatten import BALANCED
@@ -25,6 +27,15 @@ class Cycle(Unary):
     @property
     def traits(self) -> Trait:
         return Trait.PORTABLE | Trait.REOPENS
+
+    @cached_property
+    def skipping(self) -> tuple[frozenset[str], frozenset[str]]:
+        """The nodes before it that skip errors, and those of them that a `mix` opens again.
+
+        A mix does not say which passes of its inputs it needs, so their journals are kept for all of the cycle's pass.
+        """
+        mixes = (stage for stage in walk(self.source) if Trait.REOPENS in stage.traits and stage.name != self.name)
+        return skipping_nodes(self.source), frozenset[str]().union(*map(skipping_nodes, mixes))
 
     def shape(self) -> dict[str, Any]:
         return {"count": self.count}
@@ -96,4 +107,10 @@ class _Passes:
         return done
 
     def mark(self) -> dict[str, Any]:
-        return {"pass": self._done, "input": self.stream.position()}
+        mark: dict[str, Any] = {"pass": self._done, "input": self.stream.position()}
+        (skipping, under_mix), ctx = self._stage.skipping, self._ctx
+        if skipping:
+            mark["later"] = since_upstream(ctx.lane, skipping, (*ctx.passes, self._done + 1))
+        if under_mix:
+            mark["this"] = since_upstream(ctx.lane, under_mix, (*ctx.passes, self._done))
+        return mark

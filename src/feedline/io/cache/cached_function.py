@@ -37,7 +37,7 @@ class CachedFunction:
         key = self._key(item)
         if (value := _unskippable(self._load, key)) is not _MISSING:
             return value
-        if (claim := _unskippable(self.store.claim, key)) is None:
+        if (claim := _unskippable(self.store.brief_claim, key)) is None:
             return self.fn(item)
         with claim:
             if (value := _unskippable(self._load, key)) is _MISSING:

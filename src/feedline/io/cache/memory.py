@@ -1,4 +1,9 @@
-"""The stage of `in_memory_cache`."""
+"""The stage of `in_memory_cache`.
+
+A pass is *cold* when it reads the input, and *warm* when it reads memory. Which of the two a pass is depends on where
+the process started and on how far something has read ahead, so nothing else may depend on it: both give the same
+items, take the same marks, and count the same skipped errors at the same items.
+"""
 
 from __future__ import annotations
 
@@ -7,57 +12,53 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from operator import length_hint
 from typing import Any
 
 from feedline.core.buffers import BufferSpec, limits, size_of
-from feedline.core.context import Context, RunState
+from feedline.core.context import Context
 from feedline.core.errors import StateError
 from feedline.core.events import report
+from feedline.core.journals import Journals
 from feedline.core.marks import Deferred
-from feedline.core.stage import Length, Share, Trait, Unary
-from feedline.core.stream import Cursor, Stream, drain
+from feedline.core.run_state import RunState
+from feedline.core.skips import RelayedSkips
+from feedline.core.stage import Length, Share, Trait, Unary, anywhere
+from feedline.core.stream import Cursor, drain
 from feedline.core.traces import replay_check
 
-Journals = dict[int, dict[str, list[list[Any]]]]
+_MOST_SKIPS_IN_A_ROW = 10**8
+"""A state that claims more is damaged."""
+
+
+@dataclass
+class _Skipped:
+    """The errors that a pass of the input has skipped."""
+
+    journals: Journals
+    """The input's own, with which a cold pass skips them again. They are kept whole, unlike a run's."""
+    messages: dict[int, list[str]]
+    """By the index of the item that they came before."""
 
 
 @dataclass
 class _Whole:
-    """A pass from start to end, and the errors that were skipped in it."""
+    """A pass from start to end."""
 
     items: list[Any]
-    stamps: array[int]
+    checksums: array[int]
     """For each count, a checksum of where the input stood, by which a restore knows that the input repeats itself."""
-    journals: Journals
+    skipped: _Skipped
 
-    def cursor(self, start: int) -> Cursor:
-        rest = iter(self.items)
-        drain(rest, start)
-
-        def mark() -> dict[str, Any]:
-            given = len(self.items) - length_hint(rest)
-            return _mark(given, self.stamps[given], self.journals)
-
-        return Cursor(rest, mark)
+    def continues(self, given: int, checksum: int, journals: Journals) -> bool:
+        """Whether a mark is from a pass like this one. A pass that skipped other errors counts other items."""
+        same_place = self.checksums[given : given + 1].tolist() == [checksum]
+        return not given or (same_place and _saved(journals) == _saved(self.skipped.journals))
 
 
 class _Memory:
     whole: _Whole | None = None
-
-
-class _InputPass(RunState):
-    """The pass of a cache's input. It is apart from the run's, since a warm run has no such pass at all.
-
-    So a mark carries all its skips, where the run would keep only the recent ones, and none from an earlier epoch.
-    """
-
-    def __init__(self, outer: RunState, journals: Journals) -> None:
-        self._outer = outer
-        super().__init__(outer.seed, 0, outer.resources, outer.timeout, journals, observer=outer.observer)
-
-    def count_skip(self, message: str) -> None:
-        self._outer.count_skip(message)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,9 +71,9 @@ class InMemoryCache(Unary):
     name = "in_memory_cache"
     per_lane = True
 
-    @property
+    @cached_property
     def traits(self) -> Trait:
-        return Trait.FIXED_INPUT | Trait.REREADS
+        return Trait.FIXED_INPUT | Trait.REREADS | Trait.SKIPS_ERRORS.when(anywhere(Trait.SKIPS_ERRORS, self.source))
 
     @property
     def label(self) -> str:
@@ -82,57 +83,115 @@ class InMemoryCache(Unary):
         return self.source.length(share)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        memory = ctx.run.resources.get((self.identity, self.node, ctx.run.seed, ctx.lane, ctx.share), _Memory)
-        given, last = (0, 0) if mark is None else (int(mark["given"]), int(mark["last"]))
-        journals = {} if mark is None else {int(lane): copy.deepcopy(saved) for lane, saved in mark["skips"]}
-        # A checkpoint from a pass that skipped other errors counts other items.
-        if (whole := memory.whole) and (
-            not given
-            or (whole.stamps[given : given + 1].tolist() == [last] and _saved(journals) == _saved(whole.journals))
-        ):
-            return whole.cursor(given)
-        root = Context(_InputPass(ctx.run, journals), self, ctx.lane, ctx.share, (0,) * len(ctx.passes), ctx.lanes)
-        ctx.on_interrupt(root.interrupt)
-        ctx.on_close(root.close)
-        cold = _Cold(self, root.open(self.source), given, last)
-        if given:
-            ctx.on_restore(cold.restore)
-        return Cursor(cold.rest() if given else cold.filling(memory), cold.mark)
+        # The input's random numbers depend on the number of cycles around it, so each depth has its own items.
+        memory = ctx.run.resources.get(
+            (self.identity, self.node, ctx.run.seed, ctx.lane, ctx.share, len(ctx.passes)), _Memory
+        )
+        given, checksum, skipped = 0, 0, _Skipped({}, {})
+        if mark is not None:
+            given, checksum = int(mark["given"]), int(mark["last"])
+            skipped.journals = {int(lane): copy.deepcopy(saved) for lane, saved in mark["skips"]}
+            for index, count in mark.get("skipped before") or ():
+                if not 0 < count <= _MOST_SKIPS_IN_A_ROW:
+                    raise ValueError(f"{count} skips before one item")
+                skipped.messages[int(index)] = [f"{self.label} left out an error that its input had skipped."] * count
+        if (whole := memory.whole) and whole.continues(given, checksum, skipped.journals):
+            return _Warm(ctx, whole, given).cursor()
+        return _Cold(self, ctx, given, checksum, skipped).cursor(memory)
+
+
+class _Warm:
+    def __init__(self, ctx: Context, whole: _Whole, given: int) -> None:
+        self._whole, self._relay = whole, RelayedSkips(ctx)
+        self._rest = iter(whole.items)
+        drain(self._rest, given)
+
+    @property
+    def _given(self) -> int:
+        return len(self._whole.items) - length_hint(self._rest)
+
+    def cursor(self) -> Cursor:
+        return Cursor(self._with_skips() if self._whole.skipped.messages else self._rest, self._mark)
+
+    def _mark(self) -> dict[str, Any]:
+        return _mark(self._given, self._whole.checksums[self._given], self._whole.skipped, self._relay)
+
+    def _with_skips(self) -> Iterator[Any]:
+        messages, count = self._whole.skipped.messages, len(self._whole.items)
+        for index in range(self._given, count + 1):
+            if index in messages:
+                report(partial(self._relay.count, index, messages[index]))
+            if index < count:
+                yield next(self._rest)
+
+
+class _InputRun(RunState):
+    """The run of a cache's input. It is always in epoch 0, and has journals of its own, since a warm pass has none."""
+
+    def __init__(self, outer: RunState, journals: Journals) -> None:
+        super().__init__(outer.seed, 0, outer.resources, outer.timeout, journals, observer=outer.observer)
+        self.messages: list[str] = []
+
+    def count_skip(self, message: str) -> None:
+        self.messages.append(message)
 
 
 class _Cold:
-    """A pass that reads the input."""
+    def __init__(self, stage: InMemoryCache, ctx: Context, given: int, checksum: int, skipped: _Skipped) -> None:
+        self._stage, self._given, self._checksum, self._skipped = stage, given, checksum, skipped
+        self._may_skip, self._relay = Trait.SKIPS_ERRORS in stage.traits, RelayedSkips(ctx)
+        self._run = _InputRun(ctx.run, skipped.journals)
+        root = Context(self._run, stage, ctx.lane, ctx.share, (0,) * len(ctx.passes), ctx.lanes)
+        ctx.on_interrupt(root.interrupt)
+        ctx.on_close(root.close)
+        self._input = root.open(stage.source)
+        if given:
+            ctx.on_restore(self._restore)
 
-    def __init__(self, stage: InMemoryCache, source: Stream, given: int, last: int) -> None:
-        self._stage, self._source, self._run = stage, source, source.ctx.run
-        self._given, self._last = given, last
+    def cursor(self, memory: _Memory) -> Cursor:
+        return Cursor(self._items() if self._given else self._filling(memory), self._mark)
 
-    def mark(self) -> dict[str, Any]:
-        return _mark(self._given, self._last, self._run.journals)
+    def _mark(self) -> dict[str, Any]:
+        return _mark(self._given, self._checksum, self._skipped, self._relay)
 
-    def _stamp(self) -> int:
-        return zlib.crc32(str(replay_check(self._source.trace())).encode())
+    def _input_checksum(self) -> int:
+        return zlib.crc32(str(replay_check(self._input.trace())).encode())
 
-    def restore(self) -> None:
-        source = self._source
+    def _restore(self) -> None:
         with self._run.replay.under_way():
-            done = source.skip(self._given - 1) + drain(source.items, 1)
-        if done < self._given or self._stamp() != self._last:
+            done = self._input.skip(self._given - 1) + drain(self._input.items, 1)
+        if done < self._given or self._input_checksum() != self._checksum:
             raise StateError(
                 f"{self._stage.label} cannot be restored: its input did not repeat its first {self._given:,} items.\n"
                 "Put changed files back, and draw random numbers through random_map or seed_globals=True. "
                 "An input that cannot repeat itself cannot be resumed through a cache."
             )
 
-    def rest(self) -> Iterator[Any]:
-        for item in self._source.items:
-            self._given, self._last = self._given + 1, self._stamp()
-            yield item
+    def _items(self) -> Iterator[Any]:
+        try:
+            for item in self._input.items:
+                if self._may_skip:
+                    report(partial(self._count_skips, self._given))
+                self._given, self._checksum = self._given + 1, self._input_checksum()
+                yield item
+        except Exception:
+            report(partial(self._count_skips, self._given))
+            raise
+        if self._may_skip:
+            report(partial(self._count_skips, self._given))
 
-    def filling(self, memory: _Memory) -> Iterator[Any]:
-        whole = _Whole([], array("L", [0]), self._run.journals)
+    def _count_skips(self, index: int) -> None:
+        """Count what was skipped before an item: just now, or in the warm pass that the checkpoint came from."""
+        messages = self._skipped.messages
+        if self._run.messages:
+            messages[index], self._run.messages = [*messages.get(index, ()), *self._run.messages], []
+        if index in messages:
+            self._relay.count(index, messages[index])
+
+    def _filling(self, memory: _Memory) -> Iterator[Any]:
+        whole = _Whole([], array("L", [0]), self._skipped)
         size, most, most_bytes = 0, self._stage.spec.buffer_size, self._stage.spec.max_bytes
-        for item in self.rest():
+        for item in self._items():
             if len(whole.items) == most or (most_bytes is not None and size >= most_bytes):
                 raise BufferError(
                     f"{self._stage.label} is full after {len(whole.items):,} items, and its input has more.\n"
@@ -141,20 +200,30 @@ class _Cold:
             if most_bytes is not None:
                 size += size_of(item)
             whole.items.append(item)
-            whole.stamps.append(self._last)
+            whole.checksums.append(self._checksum)
             yield item
 
         def keep() -> None:
             memory.whole = whole
 
-        if whole.journals:
-            report(keep)  # Skips enter a journal only when the consumer reaches them, so until then it is not whole.
+        if self._may_skip:
+            report(keep)  # Skips are noted only when the consumer reaches them, so until then the pass is not whole.
         else:
             keep()
 
 
-def _mark(given: int, last: int, journals: Journals) -> dict[str, Any]:
-    return {"given": given, "last": last, "skips": Deferred(_saved, journals)}
+def _mark(given: int, checksum: int, skipped: _Skipped, relay: RelayedSkips) -> dict[str, Any]:
+    return {
+        "given": given,
+        "last": checksum,
+        "skips": Deferred(_saved, skipped.journals),
+        "skipped before": Deferred(_counts_from, skipped.messages, given),
+        "since": relay.since(given),
+    }
+
+
+def _counts_from(messages: dict[int, list[str]], start: int) -> list[list[int]]:
+    return [[index, len(each)] for index, each in list(messages.items()) if index >= start]
 
 
 def _saved(journals: Journals) -> list[list[Any]]:

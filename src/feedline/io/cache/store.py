@@ -11,6 +11,7 @@ from io import FileIO
 from typing import Any
 
 from feedline.core.errors import FeedlineError
+from feedline.io.cache import nameless
 from feedline.io.cache.atomic import atomic_write, naming_full_disk
 from feedline.io.cache.claim import Claim
 
@@ -57,6 +58,12 @@ class Store:
         """Wait for the right to make an entry. `None` means that its maker is stuck: do without the cache."""
         with naming_full_disk(self.path(key)):
             return Claim.wait(f"{self.directory}/{key[:2]}/.{key[2:]}.partial", _PATIENCE, sleep)
+
+    def brief_claim(self, key: str) -> Claim | None:
+        """Like `claim`, for an entry that takes minutes at most to make. A maker that is killed leaves no file."""
+        with suppress(nameless.Unsupported), naming_full_disk(self.path(key)):
+            return nameless.wait(f"{self.directory}/{key[:2]}", int(key[2:17], 16), _PATIENCE, time.sleep)
+        return self.claim(key)
 
     def write_note(self, key: str, value: Any, about: str | None = None) -> None:
         """Keep a small JSON value outside the limit, if the folder can be written. It goes when entry `about` goes."""

@@ -6,15 +6,19 @@ lanes and resumes as a `flatmap` does, and its mark knows nothing of what is cac
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn
 
 from feedline.core.context import Context
-from feedline.core.skips import SkipPolicy
+from feedline.core.events import report
+from feedline.core.skips import RelayedSkips, SkipPolicy
 from feedline.core.stage import Stage, Trait, Unary, function_name, walk
+from feedline.core.stream import Cursor, Following, Stream
 from feedline.io.reading.stage import Read
 from feedline.run.cache_blocks.interior import Interior
-from feedline.run.cache_blocks.maker import Checks, Maker, PathFn
+from feedline.run.cache_blocks.maker import Checks, Incomplete, Maker, PathFn
 from feedline.stages.flatten import Flatten
 from feedline.stages.maps import Map
 from feedline.stages.prefetch import Prefetch
@@ -46,7 +50,46 @@ class BlockStart(Unary):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BlockEnd(Flatten):
+    skips_inside: bool = False
+
     name = "end_caching"
+
+    @property
+    def traits(self) -> Trait:
+        return super().traits | Trait.SKIPS_ERRORS.when(self.skips_inside)
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        if not self.skips_inside:
+            return super().open(ctx, mark)
+        relay = RelayedSkips(ctx)
+        cursor = Flatten.open(self.over(_CountSkips(self.source, relay)), ctx, mark)
+        flat_mark = cursor.mark
+        assert flat_mark is not None
+
+        def take_mark() -> dict[str, Any]:
+            taken: dict[str, Any] = flat_mark()
+            return taken | {"since": relay.since(taken["input"].count)}
+
+        return replace(cursor, mark=take_mark)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _CountSkips(Unary):
+    relay: RelayedSkips
+
+    @property
+    def traits(self) -> Trait:
+        return Trait.TRANSPARENT
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        stream = ctx.open(self.source, mark)
+        return Following(stream, self._items(stream))
+
+    def _items(self, stream: Stream) -> Iterator[Any]:
+        for paths in stream.items:
+            if isinstance(paths, Incomplete):
+                report(partial(self.relay.count, stream.count() - 1, paths.skips))
+            yield paths
 
 
 def open_block(end: Stage) -> tuple[BlockStart, list[Stage]]:
@@ -81,4 +124,5 @@ def finish_block(
     maker = Maker(start.key_fn, start.checks, interior, path_fn, skip_read, timeout, max(nested, default=0))
     inline = any(getattr(stage, "inline", False) for stage in inside)
     paths = Map(start.source, maker, "on_disk_cache", inline=inline, pool=interior.placement, made_at=start.made_at)
-    return BlockEnd(with_policy(paths, policy), title="end_caching")
+    skips_inside = any(Trait.SKIPS_ERRORS in stage.traits for stage in inside)
+    return BlockEnd(with_policy(paths, policy), title="end_caching", skips_inside=skips_inside)

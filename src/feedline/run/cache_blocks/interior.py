@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from feedline.core.context import Context, Resources, RunState
+from feedline.core.context import Context
 from feedline.core.events import reading
+from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import Stage, Trait, Unary, rewrite
 from feedline.core.stream import Cursor, Following, Stream
 from feedline.run.parallel.fused_map import FusedMap
@@ -29,29 +30,40 @@ _AUTO_SIZE = 32
 
 class _Thread(threading.local):
     resources: Resources | None = None
-    """What the threads that make one block's items share: the interior's pools, and the turn."""
+    """What the threads that make one block's items share: the interior's pools, and a lock."""
 
 
 _thread = _Thread()
 
 
+class _ItemRun(RunState):
+    """The run that makes one item. It may be in a worker, so its skips go back with the item's paths."""
+
+    def __init__(self, item: Any, resources: Resources) -> None:
+        super().__init__(resources=resources, shared={_Item: item})
+        self.messages: list[str] = []
+
+    def count_skip(self, message: str) -> None:
+        self.messages.append(message)
+
+
 class Interior:
     def __init__(self, stages: Sequence[Stage]) -> None:
         plan: Stage = _Item()
-        for stage in stages:
-            plan = stage.over(plan)
+        for number, stage in enumerate(stages):
+            plan = replace(stage.over(plan), node=f"{stage.name}#{number}")
         pools = tuple(stage.pool for stage in stages if isinstance(stage, Map) and stage.pool is not None)
         self.placement: Placement | None = None
         """Where the items are made, if several are made at once."""
         if pools:
             self.placement = Placement(_Makers(pools), max(pool.scheduled_tasks or 128 for pool in pools))
-            plan = _Turn(rewrite(place(plan, None), _outside_turn), True)
+            plan = _Serialized(rewrite(place(plan, None), _unlocked), True)
         self._plan = plan
 
-    def run(self, item: Any, consume: Callable[[Any], object]) -> bool:
-        """Pass each output for `item` to `consume`. Return false if an error was skipped on the way."""
+    def run(self, item: Any, consume: Callable[[Any], object]) -> list[str]:
+        """Pass each output for `item` to `consume`. Return a message for each error that was skipped on the way."""
         shared = _thread.resources if self.placement is not None else None
-        run = RunState(resources=shared or Resources(), shared={_Item: item})
+        run = _ItemRun(item, shared or Resources())
         root = Context(run, self._plan)
         # Skips have to be known when the item is committed, however far ahead of the consumer that is.
         outer, reading.effects = reading.effects, None
@@ -65,7 +77,7 @@ class Interior:
             root.close()
             if shared is None:
                 run.resources.close()
-        return not run.skips
+        return run.messages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,13 +88,13 @@ class _Item(Stage):
         return Cursor([ctx.run.shared[_Item]])
 
 
-def _outside_turn(stage: Stage) -> Stage:
-    return _Turn(stage.over(_Turn(stage.source, True)), False) if isinstance(stage, FusedMap) else stage
+def _unlocked(stage: Stage) -> Stage:
+    return _Serialized(stage.over(_Serialized(stage.source, True)), False) if isinstance(stage, FusedMap) else stage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Turn(Unary):
-    """Takes the turn while its input works, or gives it up. Functions that are not on a pool never run at once."""
+class _Serialized(Unary):
+    """Holds the block's lock while its input works, or lets it go. Functions that are not on a pool never run at once."""
 
     takes: bool
 
@@ -92,10 +104,10 @@ class _Turn(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream = ctx.open(self.source)
-        return Following(stream, self._items(stream, ctx.run.resources.get(_Turn, threading.Lock)))
+        return Following(stream, self._items(stream, ctx.run.resources.get(_Serialized, threading.Lock)))
 
-    def _items(self, stream: Stream, turn: threading.Lock) -> Iterator[Any]:
-        before, after = (turn.acquire, turn.release) if self.takes else (turn.release, turn.acquire)
+    def _items(self, stream: Stream, lock: threading.Lock) -> Iterator[Any]:
+        before, after = (lock.acquire, lock.release) if self.takes else (lock.release, lock.acquire)
         while True:
             before()
             try:

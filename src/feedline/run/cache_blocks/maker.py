@@ -20,6 +20,17 @@ PathFn = Callable[[Any], str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
+class Incomplete:
+    """The paths of an item in whose making errors were skipped. It is made again next time."""
+
+    paths: list[str]
+    skips: list[str]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.paths)
+
+
+@dataclass(frozen=True)
 class Checks:
     hashes: Mapping[str, str] | None
     """By absolute path."""
@@ -54,7 +65,7 @@ class Maker:
     def __name__(self) -> str:
         return "" if self.key_fn is None else function_name(self.key_fn)
 
-    def __call__(self, item: Any) -> list[str]:
+    def __call__(self, item: Any) -> list[str] | Incomplete:
         key = item if self.key_fn is None else self.key_fn(item)
         if type(key) is not str:
             key = _as_path(key, "on_disk_cache")
@@ -72,12 +83,12 @@ class Maker:
             return None
         return paths if self.checks is None or all(map(self.checks.passed_by, paths)) else None
 
-    def _make(self, item: Any, key: str) -> list[str]:
+    def _make(self, item: Any, key: str) -> list[str] | Incomplete:
         with making(key, self.timeout, lock=f"{self.height}.lock") as draft:
             if (paths := self._cached(key)) is not None:
                 return paths
-            complete = self.interior.run(item, lambda output: self._write(output, key, draft))
-            return draft.commit(None if complete else _INCOMPLETE)
+            skips = self.interior.run(item, lambda output: self._write(output, key, draft))
+            return Incomplete(draft.commit(_INCOMPLETE), skips) if skips else draft.commit()
 
     def _write(self, output: Any, key: str, draft: Draft) -> None:
         if isinstance(output, tuple) and len(output) == 2:

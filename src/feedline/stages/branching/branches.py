@@ -11,8 +11,8 @@ from typing import Any, Literal
 from feedline.core.context import Context
 from feedline.core.stage import Length, Share, Stage, Trait, Unary, function_name, walk
 from feedline.core.stream import Cursor
-from feedline.stages.branching.fork_buffer import ForkBuffer
 from feedline.stages.branching.junction import Junction
+from feedline.stages.branching.sharing import buffer_for
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,16 +94,7 @@ class Branch(Unary):
         return self.source.length(share) if self.source.broadcasts else None
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        def make() -> ForkBuffer:
-            return ForkBuffer(
-                self.source, lambda: Context(ctx.run, self.source, ctx.lane, ctx.share, ctx.passes, ctx.lanes)
-            )
-
-        # A `cycle` over one branch opens it when its siblings are under way. It then reads the input for itself.
-        alone = mark is not None and bool(mark["alone"])
-        fork_buffer = make() if alone else ctx.shared(make, self.source)
-        if not fork_buffer.joinable:
-            fork_buffer, alone = make(), True
+        fork_buffer, alone = buffer_for(ctx, self.source, alone=mark is not None and bool(mark["alone"]))
         reader = fork_buffer.join(self.index, mark)
         ctx.holding.append(reader.waiting)
         ctx.on_restore(fork_buffer.start)

@@ -46,8 +46,13 @@ class ForkBuffer:
     _ctx: Context
 
     def __init__(
-        self, junction: Junction, context: Callable[[], Context], on_done: Callable[[], object] | None = None
+        self,
+        junction: Junction,
+        context: Callable[[], Context],
+        on_done: Callable[[], object] | None = None,
+        on_unused: Callable[[], object] | None = None,
     ) -> None:
+        self._on_unused = on_unused
         self._junction, self._context, self._on_done = junction, context, on_done
         self._classify, self._limit = junction.classifier(), Limit(junction)
         self._weighs = junction.buffer.max_bytes is not None
@@ -282,6 +287,8 @@ class ForkBuffer:
             self._accounting.forget(reader)
         reader.waiting.clear()
         if not self._readers:
+            if self._on_unused is not None:
+                self._on_unused()
             self.close()
 
     def close(self) -> None:
