@@ -15,9 +15,11 @@ from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
 from feedline.core.journals import Entry, journal_name, since_upstream, skipping_nodes
 from feedline.core.marks import Position, Since
+from feedline.core.remainder import Remainder, leaves_out
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Share, Stage, transparent
 from feedline.core.stream import Cursor, Following, Stream
+from feedline.core.traces import replay_check
 
 __all__ = ["Context", "Resources", "RunState"]
 
@@ -58,6 +60,8 @@ class Context:
         """The epoch, then the count of each enclosing `cycle`."""
         self.readings: tuple[str, ...] = ()
         """The nodes through which this is a further reading of a stage that the plan uses more than once."""
+        self.start = 0
+        """How many outputs the stage had given at the mark that it opens at."""
         self.holding: list[Sized] = []
         """The stage's buffers, for `profile` to show."""
         self.parent: Context | None = None
@@ -82,7 +86,7 @@ class Context:
         """Open an input at its start, or at a saved position. With `owned=False` the caller has to close it."""
         child = Context(
             self.run,
-            stage,
+            Remainder(stage, made_at=stage.made_at) if leaves_out(position) else stage,
             self.lane if lane is None else lane,
             self.share if share is None else share,
             self.passes if passes is None else passes,
@@ -119,34 +123,37 @@ class Context:
     def _open(self, position: Any) -> Stream:
         stage = self.stage
         if position is None:
-            stream = self._stream(stage.open(self, None), 0)
+            stream = self._stream(stage.open(self, None))
         else:
             try:
                 count, skip = int(position["count"]), int(position["skip"])
                 mark, skip = (position, 0) if transparent(stage) else (position["mark"], skip)
-                stream = self._stream(stage.open(self, mark), count - skip)
+                self.start = count - skip
+                stream = self._stream(stage.open(self, mark))
             except (LookupError, TypeError, ValueError) as error:
                 problem = f"lacks the key {error}" if isinstance(error, KeyError) else f"is damaged ({error})"
                 raise StateError(
                     f"The saved position of {stage.label} {problem}.\nLoad the state whole, as state_dict() gave it."
                 ) from error
             if skip:
-                self.on_restore(lambda: self._pass_over(stream, skip))
+                self.on_restore(lambda: self._pass_over(stream, skip, position.get("trace")))
         if self.run.observer is not None:
             self.run.observer(stream)
         return stream
 
-    def _stream(self, cursor: Cursor, start: int) -> Stream:
-        stream = Stream(self, cursor, start)
+    def _stream(self, cursor: Cursor) -> Stream:
+        stream = Stream(self, cursor, self.start)
         restarts = cursor.mark is None and not isinstance(cursor, Following)
         if restarts and (since := since_upstream(self.lane, skipping_nodes(self.stage), self.passes)):
             # Another branch of a fork may have a mark that is further on in the same journals.
             stream.position = lambda: Position(stream.count(), stream.count(), since)  # type: ignore[method-assign]
         return stream
 
-    def _pass_over(self, stream: Stream, n: int) -> None:
+    def _pass_over(self, stream: Stream, n: int, expected: list[int] | None) -> None:
         if (done := stream.skip(n)) < n:
             raise self.diverged(f"it ended {n - done:,} items before the saved position")
+        if expected is not None and (found := replay_check(stream.trace())) != expected:
+            raise self.diverged(f"its replay arrived at {found}, and not at {expected}")
 
     def diverged(self, how: str) -> FeedlineError:
         """The error for a replay that did not repeat what was read before the checkpoint."""
@@ -154,7 +161,8 @@ class Context:
             f"{self.stage.label} cannot be restored: {how}.\n"
             "Resuming reads some items again, so the data and the stages before this one must repeat themselves. "
             "Put changed files back, and draw random numbers through random_map or seed_globals=True. "
-            'For an input that cannot repeat, use shuffle(checkpoint="items").'
+            'For an input that cannot repeat, use shuffle(checkpoint="items"). '
+            "If you have changed a filter or a map on purpose, pass allow_changes=True to load_state_dict."
         )
 
     def on_restore(self, restore: Callable[[], object]) -> None:
