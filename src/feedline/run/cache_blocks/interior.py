@@ -94,7 +94,7 @@ def _unlocked(stage: Stage) -> Stage:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Serialized(Unary):
-    """Holds the block's lock while its input works, or lets it go. Functions that are not on a pool never run at once."""
+    """Holds the block's lock while its input works, or lets it go. Only functions on a pool run at once."""
 
     takes: bool
 
