@@ -7,10 +7,11 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from feedline.io.local import working_directory
 from feedline.io.remote import identity, is_url, list_remote_many, redact
 
 Path: TypeAlias = str | os.PathLike[str]
@@ -29,6 +30,8 @@ class Listing:
 
     paths: tuple[str, ...]
     sizes: tuple[int | None, ...]
+    folder: str | None = field(default_factory=working_directory)
+    """Where its relative paths start from."""
 
     def __str__(self) -> str:
         first = os.path.basename(redact(self.paths[0]))
@@ -44,18 +47,23 @@ class Listing:
     @cached_property
     def digest(self) -> str:
         """Stands for the names below the common folder and the sizes, so it stays the same when the folder moves."""
-        names = [identity(path) if is_url(path) else os.path.abspath(path).replace(os.sep, "/") for path in self.paths]
+        names = [identity(path) if is_url(path) else self._absolute(path).replace(os.sep, "/") for path in self.paths]
         first, last = (pick(name.partition("?")[0] for name in names) for pick in (min, max))
         folder = max(at + 1 for at, letter in enumerate(first) if letter == "/" and last.startswith(first[: at + 1]))
         described = json.dumps([[name[folder:] for name in names], self.sizes])
         return hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
 
+    def _absolute(self, path: str) -> str:
+        return os.path.normpath(path if os.path.isabs(path) else os.path.join(self.folder or "", path))
 
-def list_files(patterns: Patterns, storage_options: Mapping[str, Any] | None = None) -> Listing:
+
+def list_files(
+    patterns: Patterns, storage_options: Mapping[str, Any] | None = None, cache_dir: str | None = None
+) -> Listing:
     """List what each pattern matches, sorted. Lists and braces keep the order in which they are written."""
     names = [name for pattern in _texts(patterns) for name in _alternatives(pattern)]
     urls = [name for name in names if is_url(name)]
-    remote = dict(zip(urls, list_remote_many(urls, storage_options), strict=True)) if urls else {}
+    remote = dict(zip(urls, list_remote_many(urls, storage_options, cache_dir), strict=True)) if urls else {}
     files: list[File] = []
     seen: set[str] = set()
     for name in names:
@@ -77,10 +85,12 @@ def _spelled_out(path: str) -> str:
     return path if is_url(path) else os.path.abspath(path)
 
 
-def sizes_of(paths: Sequence[str], storage_options: Mapping[str, Any] | None) -> list[int | None]:
+def sizes_of(
+    paths: Sequence[str], storage_options: Mapping[str, Any] | None, cache_dir: str | None = None
+) -> list[int | None]:
     """Look up the sizes of files that no listing knows."""
     urls = [path for path in paths if is_url(path)]
-    found = dict(zip(urls, list_remote_many(urls, storage_options), strict=True)) if urls else {}
+    found = dict(zip(urls, list_remote_many(urls, storage_options, cache_dir), strict=True)) if urls else {}
     return [(found[path] or [("", None)])[0][1] if path in found else os.path.getsize(path) for path in paths]
 
 

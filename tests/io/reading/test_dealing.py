@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline as fl
-from feedline.io.reading.dealing import deal
+from feedline.io.reading.dealing import Dealing
 from feedline.io.reading.opening import Storage
 from feedline.testing import check_pipe
 from tests.io.sample_files import KINDS, by_rank, rest_from, state_after
@@ -15,7 +15,7 @@ from tests.io.sample_files import KINDS, by_rank, rest_from, state_after
 
 @given(st.lists(st.integers(0, 40) | st.integers(200, 203), min_size=1, max_size=12), st.integers(1, 15))
 def test_a_deal_gives_out_everything_once_and_evenly(weights, lanes):
-    hands = [deal(weights, lane, lanes) for lane in range(lanes)]
+    hands = [Dealing(weights, lanes).parts(lane) for lane in range(lanes)]
     units = [[(part.file, unit) for part in hand for unit in range(part.start, part.stop)] for hand in hands]
     assert sorted(chain(*units)) == [(file, unit) for file, weight in enumerate(weights) for unit in range(weight)]
     assert min(map(len, units)) >= min(sum(weights) // lanes, 0.99 * sum(weights) / lanes)
@@ -23,7 +23,7 @@ def test_a_deal_gives_out_everything_once_and_evenly(weights, lanes):
 
 
 def test_the_work_for_a_lane_does_not_grow_with_the_number_of_lanes():
-    assert [tuple(part) for part in deal([10**15], 7, 10**15)] == [(0, 7, 8, 10**15)]
+    assert [tuple(part) for part in Dealing([10**15], 10**15).parts(7)] == [(0, 7, 8, 10**15)]
 
 
 @pytest.fixture
@@ -112,3 +112,23 @@ def test_a_bad_record_in_a_divided_file_is_skipped_by_one_rank(put, caplog):
     assert sum(map(len, by_rank(pipe, 2))) == 2000
     (message,) = caplog.messages
     assert f"byte {1500 * len(lines[0]):,}: not valid JSON" in message
+
+
+@pytest.mark.parametrize(
+    ("weights", "lanes", "hands"),
+    [
+        ([9, 0, 1, 30], 3, [[(0, 0, 9), (3, 0, 5)], [(1, 0, 0), (3, 5, 18)], [(2, 0, 1), (3, 18, 30)]]),
+        ([7, 7], 3, [[(0, 0, 5)], [(1, 0, 5)], [(0, 5, 7), (1, 5, 7)]]),
+    ],
+)
+def test_the_parts_that_saved_states_rely_on_stay_the_same(weights, lanes, hands):
+    assert [[part[:3] for part in Dealing(weights, lanes).parts(lane)] for lane in range(lanes)] == hands
+
+
+def test_the_lanes_of_a_process_work_a_deal_out_once_and_restore_from_one_reading_too(put):
+    seen = []
+    paths = fl.files([put(f"{n:02d}", f"{n}\n" * 2) for n in range(20)]).filter(lambda path: not seen.append(path))
+    taken, state = state_after(fl.Loader(fl.read_jsonl(paths), lanes=10), 15)
+    assert len(seen) == 20
+    assert sorted(taken + rest_from(fl.Loader(fl.read_jsonl(paths), lanes=10), state)) == sorted([*range(20)] * 2)
+    assert len(seen) == 40

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from operator import length_hint
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from feedline.core.context import Context
 from feedline.core.errors import DataError
 from feedline.core.skips import Skips
 from feedline.core.stage import ENDLESS
 from feedline.core.traces import FilePlace
 from feedline.io.formats.format import Block
+from feedline.io.local import advise_if_out_of_descriptors
 from feedline.io.reading.feed import Feed, FileTask
 from feedline.io.reading.opening import Place, read_part, stamp
+from feedline.io.reading.settings import ReadSettings
 from feedline.io.remote import is_url, redact
-
-if TYPE_CHECKING:
-    from feedline.core.context import Context
-    from feedline.io.reading.stage import Read
 
 _MAX_EMPTY_FILES = 10_000
 
@@ -55,7 +54,7 @@ class Reading:
     Items go through built-in iterators only. Python runs between blocks, and works out the rest from their lengths.
     """
 
-    def __init__(self, ctx: Context, stage: Read, mark: Any) -> None:
+    def __init__(self, ctx: Context, stage: ReadSettings, mark: Any) -> None:
         self._ctx = ctx
         self._stage = stage
         self._feed = Feed(ctx, stage, None if mark is None else mark["feed"])
@@ -146,6 +145,9 @@ class Reading:
         except DataError as error:
             self._skips.handle(error)
             return False
+        except OSError as error:
+            advise_if_out_of_descriptors(error)
+            raise
         if found is None:
             return False
         slot.end -= done
@@ -177,11 +179,11 @@ class Reading:
         self._feed.finish(slot.task)
 
     def _restore(self, saved: list[tuple[int, int, Any, Any, int]]) -> None:
-        self._feed.restore({(deal, number) for deal, number, *_ in saved})
+        tasks = self._feed.restore({(deal, number) for deal, number, *_ in saved})
         for deal, number, check, place, index in saved:
-            if (deal, number) not in self._feed.restored:
+            if (deal, number) not in tasks:
                 raise self._ctx.diverged("its files were dealt to the lanes in another way")
-            self._slots.append(_Slot(self._feed.restored[deal, number], check, place, index))
+            self._slots.append(_Slot(tasks[deal, number], check, place, index))
         self._unrestored = None
 
     def _interrupt(self) -> None:

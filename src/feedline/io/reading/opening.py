@@ -4,16 +4,15 @@ import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 from feedline.io.formats.format import BEGINNING, Block, Format
+from feedline.io.local import locate, open_local, working_directory
 from feedline.io.reading.dealing import Part
 from feedline.io.remote import is_url, open_remote, redact, stop_ahead_at
 from feedline.io.source import Source
 
-# Large reads go around the buffer, but for what it holds already, which is then copied twice.
-_BUFFER_BYTES = 1 << 14
 _GOLDEN_RATIO = 0.6180339887498949
 _STAMP_BYTES = 1024
 
@@ -30,12 +29,22 @@ class Storage:
     cache_bytes: int | None = None
     concurrency: int | None = None
     """The number of URLs, or ranges of them, to fetch at once. `None` leaves it to the reader."""
+    folder: str | None = None
+    """Where relative paths start from. `None` is the working directory of the moment."""
+
+    def locate(self, path: str) -> str:
+        """The name by which this process reaches a local path."""
+        return path if self.folder is None else locate(path, self.folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker may have another working directory, so a copy for it says which is meant."""
+        return vars(replace(self, folder=self.folder or working_directory()))
 
     def open(self, path: str, size: int | None, *, whole: bool = True) -> BinaryIO:
         """Open a file. A URL starts loading in the background, gingerly unless the `whole` of it is wanted."""
         if is_url(path):
             return open_remote(path, self.options, self.cache_dir, self.cache_bytes, size=size, probing=not whole)
-        return open(path, "rb", _BUFFER_BYTES)
+        return open_local(self.locate(path), size)
 
 
 def stamp(file: BinaryIO, path: str, size: int | None) -> int:
@@ -43,7 +52,8 @@ def stamp(file: BinaryIO, path: str, size: int | None) -> int:
     if not file.seekable():
         return 0
     if not is_url(path):
-        size = os.fstat(file.fileno()).st_size
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
     head = file.read(_STAMP_BYTES)
     file.seek(0)
     return zlib.crc32(os.fsencode(f"{os.path.basename(redact(path))} {size} ") + head)

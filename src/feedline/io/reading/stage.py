@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -16,6 +17,7 @@ from feedline.io.formats.format import Format
 from feedline.io.listing import Listing
 from feedline.io.reading.cursor import Reading
 from feedline.io.reading.opening import Storage
+from feedline.io.reading.settings import KnownPaths, ReadSettings
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,18 +50,8 @@ class Files(Stage):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Read(Unary):
+class Read(ReadSettings):
     """The records of the files that its input names."""
-
-    title: str
-    format: Format
-    interleave: int = 1
-    policy: SkipPolicy | None = None
-    storage: Storage = field(default_factory=Storage)
-    sizes: Mapping[str, int | None] = field(default_factory=dict)
-    """What listings know, to save asking again."""
-    dealt: bool = False
-    """Takes all the paths, and reads its lane's part of them."""
 
     name = "read"
 
@@ -104,13 +96,21 @@ class Read(Unary):
 def read_stage(
     paths: Stage, title: str, format: Format, interleave: int, policy: SkipPolicy | None, storage: Storage
 ) -> Read:
-    """A reader of `paths` that uses what the listings among them know: sizes, and how to reach URLs."""
-    sizes: dict[str, int | None] = {}
+    """A reader of `paths` that uses what is known of them: sizes, their folder, and how to reach URLs."""
+    listings, lists = [], []
     for stage in walk(paths):
         if isinstance(stage, Files):
-            sizes.update(zip(stage.listing.paths, stage.listing.sizes, strict=True))
-            storage = storage if storage.options else replace(storage, options=stage.storage_options)
-    return Read(paths, title, format, interleave, policy, storage, sizes)
+            listings.append(stage.listing)
+            options, folder = storage.options or stage.storage_options, storage.folder or stage.listing.folder
+            storage = replace(storage, options=options, folder=folder)
+        elif _is_list_of_paths(data := getattr(stage, "data", None)):
+            lists.append(data)
+    return Read(paths, title, format, interleave, policy, storage, KnownPaths(listings, lists))
+
+
+def _is_list_of_paths(data: Any) -> bool:
+    is_list = isinstance(data, list | tuple) or (getattr(data, "ndim", None) == 1 and hasattr(data, "tolist"))
+    return is_list and len(data) > 0 and all(isinstance(item, str | os.PathLike) for item in data)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
