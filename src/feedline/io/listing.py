@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from feedline.io.fingerprints import contents_digest
 from feedline.io.local import working_directory
 from feedline.io.remote import identity, is_url, list_remote_many, redact
 
@@ -41,8 +42,9 @@ class Listing:
         return replace(self, paths=self.paths[start:stop], sizes=self.sizes[start:stop])
 
     def shape(self) -> dict[str, Any]:
-        """What a checkpoint holds of the listing."""
-        return {"files": len(self.paths), "names and sizes": self.digest}
+        """What a checkpoint holds of the listing. Each call looks at the files anew."""
+        contents = contents_digest(self.paths, self.folder, self.sizes)
+        return {"files": len(self.paths), "names and sizes": self.digest, "contents": contents}
 
     @cached_property
     def digest(self) -> str:

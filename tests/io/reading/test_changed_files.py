@@ -45,7 +45,7 @@ def test_files_of_one_name_in_another_order_are_refused(put):
         rest_from(fl.Loader(fl.read_lines(fl.items(paths[::-1]))), state)
 
 
-@pytest.mark.parametrize("naming", [fl.items])
+@pytest.mark.parametrize("naming", [fl.files, fl.items])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_finished_and_an_unread_file_that_trade_places_are_noticed(put, kind, naming):
     read, content, _ = KINDS[kind]
