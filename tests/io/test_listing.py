@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import feedline as fl
-from feedline.io.listing import expand_braces
+from feedline.io.braces import expand_braces
 from feedline.testing import check_pipe
 
 
@@ -82,3 +82,29 @@ def test_overlapping_patterns_repeat_no_file_however_they_spell_its_folder(put, 
     put("data/a.txt", "a")
     monkeypatch.chdir(tmp_path)
     assert list(fl.files(["data/*.txt", "./data", tmp_path])) == ["data/a.txt"]
+
+
+@pytest.mark.parametrize("folder", ["run[1]", "run{1,2}", "run?"])
+@pytest.mark.parametrize("pattern", ["*.txt", "{a,b}.txt", "[ab].txt"])
+def test_a_folder_that_exists_is_no_pattern(put, tmp_path, folder, pattern):
+    put("run1/a.txt", "")
+    assert list(fl.files([put(f"{folder}/a.txt", ""), put(f"{folder}/b.txt", "")])) == list(
+        fl.files(tmp_path / folder / pattern)
+    )
+
+
+def test_brackets_that_match_nothing_are_explained(put, tmp_path):
+    path = put("a[1]-0.txt", "")
+    with pytest.raises(FileNotFoundError, match=r"write \[\[\] for a bracket"):
+        fl.files(tmp_path / "a[1]-*.txt")
+    assert list(fl.files(tmp_path / "a[[]1]-*.txt")) == [path]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["{a,b}" * 40, "{a," * 3000 + "}" * 3000, "{" * 10**5, "{{1..9999999},{1..9999999}}", "{1..999999}" + "x" * 2000],
+    ids=["many", "nested", "unclosed", "alternatives", "long"],
+)
+def test_a_pattern_past_a_limit_is_refused_before_it_is_expanded(pattern):
+    with pytest.raises(ValueError, match="more than"):
+        fl.files(pattern)

@@ -11,18 +11,24 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from feedline.io.braces import expand_braces
 from feedline.io.fingerprints import contents_digest
-from feedline.io.local import working_directory
+from feedline.io.local import locate, working_directory
 from feedline.io.remote import identity, is_url, list_remote_many, redact
 
 Path: TypeAlias = str | os.PathLike[str]
 Patterns: TypeAlias = Path | Iterable[Path]
 File: TypeAlias = tuple[str, int | None]
 
-MAX_EXPANSION = 10_000_000
-_RANGE = re.compile(r"(\d+)\.\.(\d+)(?:\.\.([1-9]\d*))?")
-# What Spark, Hadoop and file managers leave beside the data.
-_NOT_DATA = re.compile(r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|Thumbs\.db|desktop\.ini|__MACOSX")
+_WILDCARD = re.compile(r"[*?[]")
+_SEPARATOR = re.compile(f"[/{re.escape(os.sep)}]")
+_SEEN_BY_WORKERS = re.compile(r"(https?|s3a?|gs|gcs|hf)://")
+# What Spark, Hadoop and file managers leave beside the data. `_temporary` holds attempts that were not committed.
+_NOT_DATA_FOLDERS = ("__MACOSX", "_temporary", "_spark_metadata")
+_NOT_DATA = re.compile(
+    r"_SUCCESS|_metadata|_common_metadata|_(started|committed)_\d+|.*_\$folder\$|Thumbs\.db|desktop\.ini|"
+    + "|".join(_NOT_DATA_FOLDERS)
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +39,8 @@ class Listing:
     sizes: tuple[int | None, ...]
     folder: str | None = field(default_factory=working_directory)
     """Where its relative paths start from."""
+    root: str | None = None
+    """The deepest folder that all its patterns name in full, spelled out."""
 
     def __str__(self) -> str:
         first = os.path.basename(redact(self.paths[0]))
@@ -55,6 +63,24 @@ class Listing:
         described = json.dumps([[name[folder:] for name in names], self.sizes])
         return hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
 
+    @cached_property
+    def seen_by_workers(self) -> bool:
+        """Whether another process finds the same data under these names, unlike under /dev/stdin or memory://."""
+        return all(
+            _SEEN_BY_WORKERS.match(path)
+            if is_url(path)
+            else not path.startswith(("/dev/std", "/dev/fd/", "/proc/"))
+            and (size or os.path.isfile(locate(path, self.folder)))
+            for path, size in zip(self.paths, self.sizes, strict=True)
+        )
+
+    def folders_below_root(self, folder: str) -> list[str]:
+        """The names of the folders that lead from `root` to one that holds listed files."""
+        if self.root is None:
+            return []
+        spelled_out = folder if is_url(folder) else self._absolute(folder)
+        return _names_in(spelled_out)[len(_names_in(self.root)) :]
+
     def _absolute(self, path: str) -> str:
         return os.path.normpath(path if os.path.isabs(path) else os.path.join(self.folder or "", path))
 
@@ -68,11 +94,15 @@ def list_files(
     remote = dict(zip(urls, list_remote_many(urls, storage_options, cache_dir), strict=True)) if urls else {}
     files: list[File] = []
     seen: set[str] = set()
+    roots: set[str] = set()
     for name in names:
         found = remote[name] if name in remote else _list_local(name)
-        if [path for path, _ in found] != [name]:
-            found = [file for file in found if not _NOT_DATA.fullmatch(os.path.basename(file[0]))]
-            if not found:
+        if len(found) == 1 and found[0][0] == name:
+            roots.add(os.path.dirname(redact(name)))
+        else:
+            root = _fixed_folder(name)
+            roots.add(root)
+            if not (found := [file for file in found if _is_data(file[0], root)]):
                 raise FileNotFoundError(_nothing_at(name))
             # Patterns that overlap do not repeat a file. Naming it twice does.
             found = [file for file in found if not seen or _spelled_out(file[0]) not in seen]
@@ -80,7 +110,33 @@ def list_files(
             seen.update(_spelled_out(path) for path, _ in found)
         files += found
     paths, sizes = zip(*files, strict=True)
-    return Listing(paths, sizes)
+    shared = os.path.commonprefix([_names_in(_spelled_out(root)) for root in roots])  # noqa: RUF071
+    return Listing(paths, sizes, root="/".join(shared))
+
+
+def _names_in(path: str) -> list[str]:
+    return [name for name in _SEPARATOR.split(path) if name]
+
+
+def _is_data(path: str, root: str) -> bool:
+    *folders, name = _SEPARATOR.split(path.removeprefix(root)) if "_" in path else [os.path.basename(path)]
+    return not _NOT_DATA.fullmatch(name) and not any(folder in _NOT_DATA_FOLDERS for folder in folders)
+
+
+def _fixed_folder(pattern: str) -> str:
+    """The leading folders of a pattern that stand for themselves."""
+    start = 0 if is_url(pattern) else len(_existing_folder(pattern))
+    wildcard = _WILDCARD.search(pattern, start)
+    return redact(os.path.dirname(pattern[: wildcard.start()]) if wildcard else pattern)
+
+
+def _existing_folder(pattern: str) -> str:
+    """The longest start of a pattern that is the name of a folder, whatever brackets or braces that has."""
+    while pattern and not os.path.isdir(pattern):
+        if (parent := os.path.dirname(pattern)) == pattern:
+            return ""
+        pattern = parent
+    return pattern
 
 
 def _spelled_out(path: str) -> str:
@@ -94,47 +150,6 @@ def sizes_of(
     urls = [path for path in paths if is_url(path)]
     found = dict(zip(urls, list_remote_many(urls, storage_options, cache_dir), strict=True)) if urls else {}
     return [(found[path] or [("", None)])[0][1] if path in found else os.path.getsize(path) for path in paths]
-
-
-def expand_braces(pattern: str) -> list[str]:
-    """Expand lists and ranges in braces as a shell does. Other braces stay as they are.
-
-    >>> expand_braces("{train,test}-{08..10}.tar")
-    ['train-08.tar', 'train-09.tar', 'train-10.tar', 'test-08.tar', 'test-09.tar', 'test-10.tar']
-    """
-    for start, end, choices in _groups(pattern):
-        tails = expand_braces(pattern[end:])
-        if len(choices) * len(tails) > MAX_EXPANSION:
-            raise ValueError(f"{redact(pattern)} stands for more than {MAX_EXPANSION:,} names. Check its ranges.")
-        middles = (middle for choice in choices for middle in expand_braces(choice))
-        return [pattern[:start] + middle + tail for middle in middles for tail in tails]
-    return [pattern]
-
-
-def _groups(pattern: str) -> Iterator[tuple[int, int, Sequence[str]]]:
-    for opening in re.finditer(r"\{", pattern):
-        depth, cuts = 0, [opening.start()]
-        for mark in re.compile("[{},]").finditer(pattern, opening.start()):
-            depth += {"{": 1, "}": -1, ",": 0}[mark[0]]
-            if depth == 0 or (depth == 1 and mark[0] == ","):
-                cuts.append(mark.start())
-            if depth == 0:
-                choices = [pattern[left + 1 : right] for left, right in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
-                if len(choices) > 1:
-                    yield cuts[0], cuts[-1] + 1, choices
-                elif bounds := _RANGE.fullmatch(choices[0]):
-                    yield cuts[0], cuts[-1] + 1, _numbers(*bounds.groups("1"))
-                break
-
-
-def _numbers(first: str, last: str, step: str) -> list[str]:
-    padded = any(len(bound) > 1 and bound.startswith("0") for bound in (first, last))
-    width = max(len(first), len(last)) if padded else 0
-    direction = 1 if int(first) <= int(last) else -1
-    numbers = range(int(first), int(last) + direction, int(step) * direction)
-    if numbers[MAX_EXPANSION:]:
-        raise ValueError(f"{{{first}..{last}}} stands for more than {MAX_EXPANSION:,} names. Check the range.")
-    return [str(number).zfill(width) for number in numbers]
 
 
 def _texts(patterns: Patterns) -> list[str]:
@@ -161,7 +176,10 @@ def _alternatives(pattern: str) -> list[str]:
     if is_url(pattern):
         return expand_braces(pattern)
     pattern = os.path.expanduser(pattern)
-    return [pattern] if "{" not in pattern or os.path.exists(pattern) else expand_braces(pattern)
+    if "{" not in pattern or os.path.exists(pattern):
+        return [pattern]
+    folder = _existing_folder(pattern)
+    return [folder + rest for rest in expand_braces(pattern[len(folder) :])]
 
 
 def _list_local(pattern: str) -> list[File]:
@@ -170,8 +188,10 @@ def _list_local(pattern: str) -> list[File]:
         return sorted(_walk(pattern, frozenset()))
     if os.path.exists(pattern):
         return [(pattern, os.path.getsize(pattern))]
+    folder = _existing_folder(pattern)
+    escaped = glob.escape(folder) + pattern[len(folder) :]
     # A link that leads nowhere makes `stat` raise, where leaving it out would lose a shard in silence.
-    matches = ((path, os.stat(path)) for path in sorted(set(glob.iglob(pattern, recursive=True))))
+    matches = ((path, os.stat(path)) for path in sorted(set(glob.iglob(escaped, recursive=True))))
     return [(path, status.st_size) for path, status in matches if not stat.S_ISDIR(status.st_mode)]
 
 
@@ -188,11 +208,15 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[File]:
 
 
 def _nothing_at(name: str) -> str:
+    rest = name if is_url(name) else name[len(_existing_folder(name)) :]
+    brackets = " Brackets stand for one of the characters in them: write [[] for a bracket itself." * ("[" in rest)
     if is_url(name):
-        return f"No file matches {redact(name)}.\nCheck the URL and the pattern."
+        return f"No file matches {redact(name)}.\nCheck the URL and the pattern.{brackets}"
     if os.path.isdir(name):
         return f"The folder {name} holds no file.\nCheck the path."
     where = "" if os.path.isabs(name) else f" in {os.getcwd()}"
-    if glob.escape(name) == name:
+    if not _WILDCARD.search(rest):
         return f"There is no file or folder {name}{where}.\nCheck the path."
-    return f"No file matches {name}{where}.\nCheck the pattern: case counts, and only ** looks into subfolders."
+    return (
+        f"No file matches {name}{where}.\nCheck the pattern: case counts, and only ** looks into subfolders.{brackets}"
+    )

@@ -14,6 +14,10 @@ _BUFFER_BYTES = 1 << 14
 _REOPENING_BUFFER_BYTES = 1 << 16
 
 
+class FileChanged(FeedlineError, OSError):
+    """A file is not as it was listed or first opened. That is no fault of the data, so it is never skipped."""
+
+
 def open_local(path: str, listed_size: int | None) -> BinaryIO:
     """Open a file that had `listed_size` when it was listed. Lanes divide files by that size, so it must still hold."""
     file = open(path, "rb", _BUFFER_BYTES)  # noqa: SIM115
@@ -22,7 +26,7 @@ def open_local(path: str, listed_size: int | None) -> BinaryIO:
         return file
     if listed_size not in (None, status.st_size):
         file.close()
-        raise FeedlineError(
+        raise FileChanged(
             f"{path} has {status.st_size:,} bytes, and had {listed_size:,} when it was listed.\n"
             "Build the pipe once its files are complete, and give every machine the same files."
         )
@@ -93,7 +97,7 @@ class _Reopening(io.RawIOBase):
         with open(self._path, "rb", 0) as file:
             status = os.fstat(file.fileno())
             if (status.st_ino, status.st_size) != self._identity:
-                raise FeedlineError(f"{self._path} changed while it was being read.\nLeave files alone during a run.")
+                raise FileChanged(f"{self._path} changed while it was being read.\nLeave files alone during a run.")
             file.seek(self._offset)
             count = file.readinto(buffer)
         self._offset += count

@@ -16,8 +16,9 @@ from feedline.datapipes.base import IterDataPipe
 from feedline.datapipes.iter.sources import IterableWrapper
 from feedline.datapipes.planning import Input, Nominal, Outline, Planned, Planner, datapipe
 from feedline.datapipes.streams import StreamWrapper
+from feedline.io.braces import expand_braces
 from feedline.io.cache.atomic import atomic_write
-from feedline.io.listing import as_path, expand_braces
+from feedline.io.listing import as_path
 from feedline.pipe import Pipe
 from feedline.pipe.sources import items
 from feedline.stages.maps import Map

@@ -4,13 +4,14 @@ A format turns one open file into records, each with the offset from which it ca
 the rest for every format: listing, URLs, unpacking, dividing files among lanes, skipping errors and resuming.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 
 from feedline.core.buffers import size_of
 from feedline.core.errors import DataError, FeedlineError
 from feedline.io.compression import MAGIC_BYTES, compression_of
+from feedline.io.listing import Listing
 from feedline.io.source import Source
 
 MAX_TEXT_BYTES = 1 << 28
@@ -128,6 +129,10 @@ class Format:
     @property
     def offsets_are_bytes(self) -> bool:
         return self.unit == "byte"
+
+    def for_listings(self, listings: Sequence[Listing]) -> Self:
+        """The format for the files of these listings, where their folders' names hold data."""
+        return self
 
     def open(self, file: BinaryIO, name: str, *, seekable: bool) -> Source:
         source = Source(file, name, seekable=seekable)

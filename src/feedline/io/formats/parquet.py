@@ -1,17 +1,22 @@
 """Parquet, through PyArrow, a part of a row group at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, Self
 
 from feedline.core.errors import DataError
 from feedline.core.extras import require
+from feedline.io.formats.arrow_rows import oversized_rows, rows
 from feedline.io.formats.format import Block, FilePosition, Format
-from feedline.io.source import Source, raise_unless_damage
+from feedline.io.formats.parquet_sizes import MOST_ROWS, SAFE_BYTES, row_bytes
+from feedline.io.formats.partitions import Partitions, find_partitions
+from feedline.io.listing import Listing
+from feedline.io.source import NEXT_FILE, Source, raise_unless_damage
 
-_BATCH_ROWS = 1024
 _BATCH_BYTES = 1 << 20
+_NEXT_GROUP = 'Pass on_error="skip" to go on with the next row group.'
+_ENCRYPTED = "feedline takes no keys: decrypt it with PyArrow and write it again."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,35 +26,38 @@ class Parquet(Format):
     columns: tuple[str, ...] | None = None
     row_groups: tuple[int, ...] | None = None
     batch_size: int | None = None
+    partitions: Partitions | None = field(default=None, repr=False)
 
     unit = "row"
 
     def shape(self) -> dict[str, Any]:
         return {"row_groups": self.row_groups and list(self.row_groups), "batch_size": self.batch_size}
 
+    def for_listings(self, listings: Sequence[Listing]) -> Self:
+        return replace(self, partitions=find_partitions(listings))
+
     def boundary(self, source: Source, part: int, whole: int) -> int:
-        with self._opened(source) as file:
-            return sum(int(group.num_rows) for _, group in self._groups(source, file)) * part // whole
+        with self.opened(source) as file:
+            return sum(count for _, count in file.groups()) * part // whole
 
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
-        with self._opened(source) as file:
+        with self.opened(source) as file:
             end = 0
-            for number, group in self._groups(source, file):
-                begin, end = end, end + group.num_rows
+            for number, count in file.groups():
+                begin, end = end, end + count
                 first, last = max(begin, start[0]), end if stop is None else min(end, stop)
                 if first < last:
-                    yield from self._group_blocks(source, file, number, begin, range(first, last))
+                    yield from self._group_blocks(source, file.batches(number), begin, range(first, last))
 
-    def _group_blocks(self, source: Source, file: Any, number: int, row: int, wanted: range) -> Iterator[Block]:
+    @contextmanager
+    def opened(self, source: Source) -> "Iterator[OpenParquet]":
+        with source.random_access() as stream:
+            yield OpenParquet(self, source, stream)
+
+    def _group_blocks(self, source: Source, batches: Iterator[Any], row: int, wanted: range) -> Iterator[Block]:
         """Read the `wanted` rows of the group that starts at `row`. A damaged group costs only its own rest."""
-        group = file.metadata.row_group(number)
-        row_bytes = max(1, self._stored_bytes(group) // group.num_rows)
-        size = self.batch_size or max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
-        columns = None if self.columns is None else list(self.columns)
         try:
-            if row_bytes > 2 * self.max_record_bytes + 1024:
-                raise source.too_large(f"row group {number}", self.max_record_bytes)
-            for batch in file.iter_batches(size, row_groups=[number], columns=columns, use_threads=False):
+            for batch in batches:
                 first = max(row, wanted.start)
                 row += batch.num_rows
                 if first < row:
@@ -57,60 +65,126 @@ class Parquet(Format):
                     yield self._block(source, batch, first)
                 if row >= wanted.stop:
                     return
-            raise ValueError("it has fewer rows than the footer says")
-        except DataError as error:
-            fault = error
-        except Exception as error:
-            raise_unless_damage(error)
-            advice = 'Pass on_error="skip" to go on with the next row group.'
-            fault = source.fault(f"row group {number}", f"it is damaged ({str(error).strip()})", advice)
-        first = max(min(row, wanted.stop - 1), wanted.start)
-        yield Block((first, 0), [fault], "row", (first + 1).__add__, damaged=True)
+        except DataError as fault:
+            first = max(min(row, wanted.stop - 1), wanted.start)
+            yield Block((first, 0), [fault], "row", (first + 1).__add__, damaged=True)
 
     def _block(self, source: Source, batch: Any, first: int) -> Block:
         limit = self.max_record_bytes
-        large = []
-        if batch.get_total_buffer_size() > limit:
-            large = [index for index in range(batch.num_rows) if batch.slice(index, 1).nbytes > limit]
-        items = [batch] if self.batch_size else batch.to_pylist()
-        for index in large:
-            items[0 if self.batch_size else index] = source.too_large(f"row {first + index + 1:,}", limit)
-        return Block((first, 0), items, "row", (first + 1).__add__, bool(large))
+        items: list[Any] = [batch] if self.batch_size else rows(batch, source, first, limit)
+        if self.batch_size and (large := oversized_rows(batch, limit)):
+            items = [source.too_large(f"row {first + max(large) + 1:,}", limit)]
+        return Block((first, 0), items, "row", (first + 1).__add__, DataError in map(type, items))
 
-    def _stored_bytes(self, group: Any) -> int:
-        if self.columns is None:
-            return int(group.total_byte_size)
-        chunks = map(group.column, range(group.num_columns))
-        return sum(c.total_uncompressed_size for c in chunks if c.path_in_schema.partition(".")[0] in self.columns)
 
-    def _groups(self, source: Source, file: Any) -> list[tuple[int, Any]]:
-        count = file.metadata.num_row_groups
-        if self.row_groups and max(self.row_groups) >= count:
-            raise ValueError(f"{source.name} has {count} row groups, so row_groups cannot hold {max(self.row_groups)}.")
-        return [(n, file.metadata.row_group(n)) for n in (range(count) if self.row_groups is None else self.row_groups)]
+class OpenParquet:
+    """A file whose footer has been read and checked against the format's options."""
 
-    @contextmanager
-    def _opened(self, source: Source) -> Iterator[Any]:
+    def __init__(self, format: Parquet, source: Source, stream: BinaryIO) -> None:
+        self._format, self._source, self._stream = format, source, stream
         parquet = require("pyarrow.parquet", "parquet", "Parquet")
-        with source.random_access() as stream:
-            try:
-                # With a buffer, PyArrow reads a column's pages as it needs them, and not the whole row group at once.
-                file = parquet.ParquetFile(
-                    stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
-                )
-                names = file.schema_arrow.names
-            except Exception as error:
-                raise_unless_damage(error)
-                what = f"is cut, damaged or not Parquet: its footer is unreadable ({str(error).strip()})"
-                raise source.broken(what) from None
-            self._check_columns(source, names, [*names, *(column.path for column in file.schema)])
-            yield file
+        try:
+            # With a buffer, PyArrow reads a column's pages as it needs them, and not the whole row group at once.
+            self.file = parquet.ParquetFile(
+                stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            names = self.file.schema_arrow.names
+            paths = [*names, *(column.path for column in self.file.schema)]
+        except Exception as error:
+            raise_unless_damage(error)
+            if what := _not_damage(error):
+                raise source.broken(what, _ENCRYPTED if "encrypted" in what else NEXT_FILE) from None
+            what = f"is cut, damaged or not Parquet: its footer is unreadable ({str(error).strip()})"
+            raise source.broken(what) from None
+        self._stored_columns = self._check_columns(names, paths)
 
-    def _check_columns(self, source: Source, names: list[str], paths: list[str]) -> None:
-        for column in self.columns or ():
+    def groups(self) -> list[tuple[int, int]]:
+        """The number of each chosen row group, and how many rows it has."""
+        metadata, chosen = self.file.metadata, self._format.row_groups
+        count = metadata.num_row_groups
+        if chosen and max(chosen) >= count:
+            raise ValueError(f"{self._source.name} has {count} row groups, so row_groups cannot hold {max(chosen)}.")
+        return [(n, int(metadata.row_group(n).num_rows)) for n in (range(count) if chosen is None else chosen)]
+
+    def batches(self, number: int) -> Iterator[Any]:
+        """Yield a row group as record batches, in bounded memory. Raise `DataError` where its rest is lost."""
+        missing = self.file.metadata.row_group(number).num_rows
+        try:
+            for batch in self._decode(number) if missing else ():
+                missing -= batch.num_rows
+                yield self._with_partitions(batch)
+            if missing > 0:
+                raise ValueError("it has fewer rows than the footer says")
+        except Exception as error:
+            raise_unless_damage(error)
+            what = _not_damage(error) or f"is damaged ({str(error).strip()})"
+            advice = f"{_ENCRYPTED} Or leave such columns out with columns=." if "encrypted" in what else _NEXT_GROUP
+            raise self._source.fault(f"row group {number}", f"it {what}", advice) from None
+
+    def _decode(self, number: int) -> Iterator[Any]:
+        limit, wanted = self._format.max_record_bytes, self._format.batch_size
+        average, repeated = row_bytes(self._stream, self.file, number, self._stored_columns)
+        if average > 2 * limit + 1024 * max(1, self.file.metadata.num_columns):
+            raise self._source.too_large(f"row group {number}", limit)
+        size = max(1, min(MOST_ROWS, _BATCH_BYTES // average, SAFE_BYTES // max(1, repeated)))
+        if wanted and wanted * (average + repeated) <= max(limit, SAFE_BYTES):
+            size = wanted
+        pieces = self.file.iter_batches(size, row_groups=[number], columns=self._stored_columns, use_threads=False)
+        return pieces if wanted in (None, size) else self._joined(pieces, number)
+
+    def _joined(self, pieces: Iterator[Any], number: int) -> Iterator[Any]:
+        """Make batches of `batch_size` from small pieces, so that one that is too large is noticed in time."""
+        import pyarrow
+
+        wanted, limit = self._format.batch_size or 0, max(self._format.max_record_bytes, SAFE_BYTES)
+        held: list[Any] = []
+        count = size = 0
+        for piece in pieces:
+            while piece.num_rows:
+                held.append(piece.slice(0, wanted - count))
+                piece = piece.slice(held[-1].num_rows)
+                count, size = count + held[-1].num_rows, size + held[-1].nbytes
+                if size > limit:
+                    what = f"{count:,} of its rows are larger together than max_record_bytes"
+                    advice = "Lower batch_size, or raise max_record_bytes."
+                    raise self._source.fault(f"row group {number}", f"{what}={self._format.max_record_bytes:,}", advice)
+                if count == wanted:
+                    yield from pyarrow.Table.from_batches(held).combine_chunks().to_batches()
+                    held, count, size = [], 0, 0
+        if held:
+            yield from pyarrow.Table.from_batches(held).combine_chunks().to_batches()
+
+    def _with_partitions(self, batch: Any) -> Any:
+        partitions, columns = self._format.partitions, self._format.columns
+        if partitions is None:
+            return batch
+        batch = partitions.add_to(batch, self._source.name, columns)
+        return batch.select(list(columns)) if columns and set(columns) == set(batch.schema.names) else batch
+
+    def _check_columns(self, names: list[str], paths: list[str]) -> list[str] | None:
+        """Return those of the chosen columns that the file itself holds."""
+        format, source = self._format, self._source
+        in_folders = [name for name in format.partitions.levels if name not in names] if format.partitions else []
+        stored = None if format.columns is None else [name for name in format.columns if name not in in_folders]
+        for column in stored or ():
             # PyArrow would leave an unknown column out without a word.
             if not any(f"{path}.".startswith(f"{column}.") for path in paths):
-                raise source.broken(f"has no column {column!r}", f"Its columns are {', '.join(map(repr, names))}.")
-        for column in self.columns or names:
-            if names.count(column) > 1 and not self.batch_size:
-                raise source.broken(f"has two columns named {column!r}", "Pass batch_size= to read Arrow batches.")
+                known = ", ".join(map(repr, names + in_folders))
+                raise source.broken(f"has no column {column!r}", f"Its columns are {known}.")
+        if len(set(names)) < len(names) and not format.batch_size:
+            for column in format.columns or names:
+                if names.count(column) > 1:
+                    raise source.broken(f"has two columns named {column!r}", "Pass batch_size= to read Arrow batches.")
+        return stored
+
+
+def _not_damage(error: Exception) -> str | None:
+    """Say why PyArrow does not read data that may well be sound, as the rest of a sentence."""
+    text = str(error).strip()
+    if "crypt" in text.lower():
+        return "is encrypted"
+    if isinstance(error, NotImplementedError):
+        return f"uses a feature that this PyArrow lacks ({text})"
+    if "size limit" in text.lower():
+        return f"is damaged, or has more metadata than PyArrow accepts ({text})"
+    return None

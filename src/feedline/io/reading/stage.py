@@ -105,7 +105,7 @@ def read_stage(
             storage = replace(storage, options=options, folder=folder)
         elif _is_list_of_paths(data := getattr(stage, "data", None)):
             lists.append(data)
-    return Read(paths, title, format, interleave, policy, storage, KnownPaths(listings, lists))
+    return Read(paths, title, format.for_listings(listings), interleave, policy, storage, KnownPaths(listings, lists))
 
 
 def _is_list_of_paths(data: Any) -> bool:

@@ -1,0 +1,107 @@
+"""How large the rows of a Parquet row group are once decoded, found out before they are.
+
+The footer gives stored sizes only. A value that is stored once in a dictionary can come back in every row, and a run of
+equal numbers is stored as one, so a file of 400 bytes can hold 20 GB.
+"""
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+SAFE_BYTES = 1 << 24
+"""A batch that decodes to no more than this needs no further care."""
+MOST_ROWS = 1024
+
+_VALUE_BYTES = 8
+_PAGE_HEADER_BYTES = 48
+_THRIFT_INT, _THRIFT_STRUCT = 5, 12
+
+
+class RowBytes(NamedTuple):
+    average: int
+    """Without the strings that are stored once and used again."""
+    repeated: int
+    """The most that such strings add to a row."""
+
+
+def row_bytes(stream: BinaryIO, file: Any, number: int, columns: list[str] | None) -> RowBytes:
+    """Measure the `columns` of a row group in `file`, a `ParquetFile` over `stream`."""
+    group = file.metadata.row_group(number)
+    total = repeated = 0
+    for index in range(group.num_columns):
+        chunk = group.column(index)
+        if columns is not None and not any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
+            continue
+        width = file.schema.column(index).length if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY" else 0
+        total += max(chunk.total_uncompressed_size, chunk.num_values * max(width, _VALUE_BYTES))
+        if chunk.physical_type == "BYTE_ARRAY":
+            values_in_a_row = -(-chunk.num_values // group.num_rows)
+            repeated += values_in_a_row * _longest_repeated(stream, file, number, index, values_in_a_row)
+    return RowBytes(max(1, total // group.num_rows), repeated)
+
+
+def _longest_repeated(stream: BinaryIO, file: Any, number: int, index: int, values_in_a_row: int) -> int:
+    """The length of the longest string that may repeat in a column, or 0 if repeats cannot add up to much."""
+    chunk = file.metadata.row_group(number).column(index)
+    in_a_batch = min(chunk.num_values, MOST_ROWS * values_in_a_row)
+    if in_a_batch * chunk.total_uncompressed_size <= SAFE_BYTES:
+        return 0
+    if "DELTA_BYTE_ARRAY" in chunk.encodings:
+        # Each value may repeat the start of the one before. There is no dictionary to look at, so the first stands in.
+        return _longest_at_start(stream, file, number, index, as_dictionary=False) or 0
+    if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+        return 0
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    page_bytes, entries = _dictionary_page(stream, start) or (chunk.total_uncompressed_size, 0)
+    if min(in_a_batch, chunk.num_values - entries) * page_bytes <= SAFE_BYTES:
+        return 0
+    return _longest_at_start(stream, file, number, index, as_dictionary=True) or page_bytes
+
+
+def _longest_at_start(stream: BinaryIO, file: Any, number: int, index: int, *, as_dictionary: bool) -> int | None:
+    """Read one row of a column. As a dictionary, that brings along every value of the dictionary page."""
+    import pyarrow.compute
+    import pyarrow.parquet
+
+    dictionaries = [index] if as_dictionary else None
+    options = {"read_dictionary": dictionaries, "buffer_size": 1 << 16, "pre_buffer": False}
+    reader = pyarrow.parquet.ParquetFile(stream, metadata=file.metadata, **options).reader
+    try:
+        values = next(reader.iter_batches(1, [number], [index], use_threads=False)).column(0)
+        while values.type.num_fields or hasattr(values, "storage"):
+            values = getattr(values, "storage", values)
+            if values.type.num_fields:
+                values = values.field(0) if pyarrow.types.is_struct(values.type) else values.values
+        lengths = pyarrow.compute.binary_length(values.dictionary if as_dictionary else values)
+    except (pyarrow.ArrowException, AttributeError, StopIteration):
+        return None  # If it is damage, the reading proper reports it.
+    longest: int | None = pyarrow.compute.max(lengths).as_py()
+    return longest
+
+
+def _dictionary_page(stream: BinaryIO, offset: int) -> tuple[int, int] | None:
+    """The unpacked size and the number of entries of a dictionary page, which PyArrow does not tell.
+
+    In Thrift's compact form, its header is three or four integers (type, size, stored size, checksum), and then a
+    struct whose first integer is the number of entries.
+    """
+    stream.seek(offset)
+    data = iter(stream.read(_PAGE_HEADER_BYTES))
+    integers = []
+    for field in data:
+        if field & 15 == _THRIFT_INT:
+            integers.append(_integer(data))
+        elif field & 15 == _THRIFT_STRUCT and len(integers) >= 3 and integers[0] == 2 and next(data, 0) == 0x15:
+            return integers[1], _integer(data)
+        else:
+            break
+    return None
+
+
+def _integer(data: Iterator[int]) -> int:
+    """Read a zigzag varint that is not negative."""
+    value = 0
+    for place, byte in enumerate(data):
+        value |= (byte & 127) << 7 * place
+        if byte < 128:
+            break
+    return value >> 1
