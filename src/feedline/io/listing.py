@@ -217,6 +217,5 @@ def _nothing_at(name: str) -> str:
     where = "" if os.path.isabs(name) else f" in {os.getcwd()}"
     if not _WILDCARD.search(rest):
         return f"There is no file or folder {name}{where}.\nCheck the path."
-    return (
-        f"No file matches {name}{where}.\nCheck the pattern: case counts, and only ** looks into subfolders.{brackets}"
-    )
+    advice = f"Check the pattern: case counts, and only ** looks into subfolders.{brackets}"
+    return f"No file matches {name}{where}.\n{advice}"

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 from feedline.core.buffers import size_of
 from feedline.core.errors import DataError, FeedlineError
 from feedline.io.compression import MAGIC_BYTES, compression_of
+from feedline.io.formats.file_index import FileIndex, RandomFile
 from feedline.io.listing import Listing
 from feedline.io.source import Source
 
@@ -86,6 +87,10 @@ class Format:
     def compression(self, head: bytes) -> str | None:
         """Name the compression of a file that starts with `head`, or None to take the file as it is."""
         return compression_of(head)
+
+    def index(self, file: RandomFile) -> FileIndex | None:
+        """The file's own table of records, for `indexed=True`. With None, it is scanned once for `first_record`."""
+        return None
 
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         """Parse from `start` up to the offset `stop`. Raise `DataError` where the rest of the file is lost."""

@@ -26,11 +26,14 @@ class RowBytes(NamedTuple):
 def row_bytes(stream: BinaryIO, file: Any, number: int, columns: list[str] | None) -> RowBytes:
     """Measure the `columns` of a row group in `file`, a `ParquetFile` over `stream`."""
     group = file.metadata.row_group(number)
+    paths = [f"{file.schema.column(index).path}." for index in range(group.num_columns)]
+    prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
+    chosen = [index for index, path in enumerate(paths) if path.startswith(prefixes)]
+    # `group.column` aborts the process on metadata that is encrypted or unsound. Reading no rows raises instead.
+    next(file.reader.iter_batches(0, [number], chosen, use_threads=False), None)
     total = repeated = 0
-    for index in range(group.num_columns):
+    for index in chosen:
         chunk = group.column(index)
-        if columns is not None and not any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
-            continue
         width = file.schema.column(index).length if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY" else 0
         total += max(chunk.total_uncompressed_size, chunk.num_values * max(width, _VALUE_BYTES))
         if chunk.physical_type == "BYTE_ARRAY":

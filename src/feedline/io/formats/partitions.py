@@ -1,4 +1,4 @@
-"""Hive's and Spark's partitioned folders, as in `table/label=3/part-0.parquet`, where a folder's name holds a column."""
+"""Hive's and Spark's partitioned folders, whose names hold columns, as in `table/label=3/part-0.parquet`."""
 
 import os
 import re
