@@ -41,6 +41,8 @@ class Block(NamedTuple):
     locate: Callable[[int], int]
     """The line, byte, row or member (as `unit` says) of the item at an index."""
     damaged: bool = False
+    numbers: list[int] | None = None
+    """Set by the reader stage where a lane keeps only some of a block's records: their numbers in the file."""
 
     def only(self, kept: list[int]) -> "Block":
         """The block without the items whose index is not in `kept`."""

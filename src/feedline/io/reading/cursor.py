@@ -14,6 +14,7 @@ from feedline.core.traces import FilePlace
 from feedline.io.formats.format import Block
 from feedline.io.local import advise_if_out_of_descriptors
 from feedline.io.reading.feed import Feed, FileTask
+from feedline.io.reading.lineage import LoggedBlock, ReadLineage
 from feedline.io.reading.opening import Place, read_part, stamp
 from feedline.io.reading.settings import ReadSettings
 from feedline.io.remote import is_url, redact
@@ -32,6 +33,7 @@ class _Slot:
         self.end = index
         self.run: Iterator[Any] = iter(())
         self.block: Block | None = None
+        self.logged: LoggedBlock | None = None
         self.blocks: Generator[tuple[Place, Block], None, None] | None = None
 
     @property
@@ -65,6 +67,7 @@ class Reading:
         self._order_length = 0
         self._empty_files = 0
         self._unrestored = mark
+        self.lineage = ReadLineage()
         ctx.on_close(self._close)
         ctx.on_interrupt(self._interrupt)
         if mark is not None:
@@ -80,7 +83,9 @@ class Reading:
         while self._slots:
             if not self._fill(self._slots[0]):
                 self._replace_first()
-            elif len(self._slots) == 1:
+                continue
+            self.lineage.add([(slot.logged, slot.index) for slot in self._slots])
+            if len(self._slots) == 1:
                 yield self._slots[0].run
             else:
                 runs = [slot.run for slot in self._slots]
@@ -152,6 +157,11 @@ class Reading:
             return False
         slot.end -= done
         slot.place, slot.block = found
+        if slot.logged is None:
+            task, stage = slot.task, self._stage
+            slot.logged = LoggedBlock.first(stage.format, stage.storage, task.path, task.size, *found)
+        else:
+            slot.logged = slot.logged.next(*found)
         return True
 
     def _open(self, slot: _Slot) -> Generator[tuple[Place, Block], None, None]:

@@ -86,7 +86,7 @@ def _by_number(
     _, start, stop, whole = part
     for block in format.blocks(source, (offset, line), None):
         kept = [index for index in range(len(block.items)) if start <= (number + index) * step % whole < stop]
-        yield (*block.start, number), block.only(kept)
+        yield (*block.start, number), block.only(kept)._replace(numbers=[number + index for index in kept])
         number += len(block.items)
 
 

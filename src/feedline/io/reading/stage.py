@@ -90,7 +90,7 @@ class Read(ReadSettings):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         reading = Reading(ctx, self, mark)
-        return Cursor(chain.from_iterable(reading.runs()), reading.mark, trace=reading.trace)
+        return Cursor(chain.from_iterable(reading.runs()), reading.mark, trace=reading.trace, lineage=reading.lineage)
 
 
 def read_stage(
