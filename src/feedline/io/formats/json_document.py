@@ -25,9 +25,6 @@ _LONGEST_TOKEN = 16
 class JsonDocument(TextFormat):
     """A position past the beginning is that of an element of the array."""
 
-    def can_divide(self, source: Source) -> bool:
-        return False
-
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         window = _Window(Text(source, self.max_record_bytes), start)
         if start[0] == 0:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from feedline.core.errors import DataError
 from feedline.io.formats.format import Block, FilePosition
 from feedline.io.formats.json_values import describe_invalid, parse, parse_lines
-from feedline.io.formats.text import BOM, Text, TextFormat
+from feedline.io.formats.text import BOM, LineFormat, Text
 from feedline.io.source import NEXT_RECORD, Source
 
 # Files joined by `cat` have marks in the middle, DOS tools end a file with Ctrl-Z, and RFC 7464 starts lines with RS.
@@ -24,7 +24,7 @@ _MOST_BLOCK_BYTES = 1 << 19
 
 
 @dataclass(frozen=True, kw_only=True)
-class JsonLines(TextFormat):
+class JsonLines(LineFormat):
     """The value on each line that is not blank."""
 
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from feedline.io.formats.format import Block, FilePosition
-from feedline.io.formats.text import Text, TextFormat
+from feedline.io.formats.text import LineFormat, Text
 from feedline.io.source import Source
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lines(TextFormat):
+class Lines(LineFormat):
     """Each line as a string, without its line end. Blank lines count."""
 
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:

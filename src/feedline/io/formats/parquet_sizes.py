@@ -29,6 +29,8 @@ def row_bytes(stream: BinaryIO, file: Any, number: int, columns: list[str] | Non
     paths = [f"{file.schema.column(index).path}." for index in range(group.num_columns)]
     prefixes = ("",) if columns is None else tuple(f"{name}." for name in columns)
     chosen = [index for index, path in enumerate(paths) if path.startswith(prefixes)]
+    if not chosen:
+        return RowBytes(1, 0)
     # `group.column` aborts the process on metadata that is encrypted or unsound. Reading no rows raises instead.
     next(file.reader.iter_batches(0, [number], chosen, use_threads=False), None)
     total = repeated = 0

@@ -179,6 +179,11 @@ class TextFormat(Format):
             source.convert(lambda chunks: _to_utf8(chunks, stored))
         return source
 
+
+@dataclass(frozen=True, kw_only=True)
+class LineFormat(TextFormat):
+    """A text format in which a record starts on every line."""
+
     def boundary(self, source: Source, part: int, whole: int) -> int:
         return Text(source, self.max_record_bytes).line_start(source.size() * part // whole)
 

@@ -46,7 +46,9 @@ class Files(Stage):
         return replace(self, listing=self.listing.between(start, stop))
 
     def take(self, indices: Indices) -> Stage:
-        return replace(indices, table=self.listing.paths, made_at=self.made_at)
+        return replace(
+            indices, table=self.listing.paths, fixed_table=self.listing.seen_by_workers, made_at=self.made_at
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
