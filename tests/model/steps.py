@@ -91,6 +91,26 @@ def from_files(n, folder):
     return fl.read_jsonl(paths)
 
 
+def from_damaged_files(n, folder):
+    """Two files in which a line that is no JSON follows every fourth record."""
+    paths = [folder / f"{n}-damaged-{part}.jsonl" for part in range(2)]
+    for path, part in zip(paths, (range(n // 3), range(n // 3, n)), strict=True):
+        if not path.exists():
+            path.write_text("".join(f"{x}\n" + "{\n" * (x % 4 == 1) for x in part))
+    return fl.read_jsonl(paths, on_error="skip")
+
+
+# Ways to run a map, and what to add after a step. None of them may change the stream, or what a state fits.
+SPEEDS = {
+    "plain": (fl.Pipe.map, lambda pipe: pipe),
+    "prefetch": (fl.Pipe.map, lambda pipe: pipe.prefetch(3)),
+    "extra map": (lambda pipe, fn, **options: pipe.map(fn, inline=True, **options), lambda pipe: pipe.map(int)),
+    "threads": (
+        lambda pipe, fn, **options: pipe.threadpool_map(fn, scheduled_tasks=5, max_workers=2, **options),
+        lambda pipe: pipe.threadpool_map(int, scheduled_tasks=3, max_workers=2),
+    ),
+}
+
 # Each gives range(n).
 SOURCES = {
     "range": lambda n, folder: fl.items(range(n)),
@@ -98,6 +118,7 @@ SOURCES = {
     "dataset": lambda n, folder: fl.items(Dataset(n)),
     "stateful": lambda n, folder: fl.items(Counting(n)),
     "files": from_files,
+    "damaged files": from_damaged_files,
 }
 
 
@@ -176,6 +197,7 @@ STEPS = {
     "endless cycle": Step(
         lambda p, n, _: p.cycle().header(7 * n), lambda xs, n: (xs * 7 * n)[: 7 * n], repeats=True, by_position=True
     ),
+    "cache": Step(lambda p, n, _: p.in_memory_cache(None), same, repeats=True),
     "sharding_filter": Step(lambda p, n, _: p.sharding_filter(), same, by_position=True),
     "whole shuffle": Step(lambda p, n, _: p.shuffle(), same, known=sorted, draws=True),
     "sliding shuffle": Step(lambda p, n, _: p.shuffle(buffer_size=n), same, known=sorted, draws=True),

@@ -10,21 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feedline as fl
-from tests.model.steps import SOURCES, STEPS
+from tests.model.steps import SOURCES, SPEEDS, STEPS
 
 # A longer search: FEEDLINE_MODEL_SCALE=20 pytest tests/model --timeout 0
 SCALE = int(os.environ.get("FEEDLINE_MODEL_SCALE", "1"))
-
-# Ways to run a map, and what to add after a step. None of them may change the stream, or what a state fits.
-SPEEDS = {
-    "plain": (fl.Pipe.map, lambda pipe: pipe),
-    "prefetch": (fl.Pipe.map, lambda pipe: pipe.prefetch(3)),
-    "extra map": (lambda pipe, fn, **options: pipe.map(fn, inline=True, **options), lambda pipe: pipe.map(int)),
-    "threads": (
-        lambda pipe, fn, **options: pipe.threadpool_map(fn, scheduled_tasks=5, max_workers=2, **options),
-        lambda pipe: pipe.threadpool_map(int, scheduled_tasks=3, max_workers=2),
-    ),
-}
 
 
 def plans(steps=STEPS):
@@ -84,7 +73,7 @@ def in_legs(plan, folder, legs, **options):
                 loader.load_state_dict(json.loads(state))
             run = iter(loader)
             # Marks are taken as time passes. An odd count asks for one at every item, so both kinds of state come up.
-            run._driver.run.exact |= count % 2 == 1
+            run.driver.run.marks_every_item |= count % 2 == 1
             items += islice(run, None if number == len(legs) else count)
             if loader.epoch == 1:
                 break

@@ -112,7 +112,7 @@ class _Subject:
         reading, save_at, saved = _Reading(), set(save_at), {}
         run = iter(loader)
         # A run takes marks as time passes, so without this a stage's mark would be tried at some cuts only, by chance.
-        run._driver.run.marks_every_item |= exact
+        run.driver.run.marks_every_item |= exact
         for cut in range(start, self.limit + 1):
             if cut in save_at:
                 saved[cut] = loader.state_dict()
