@@ -8,7 +8,7 @@ that no restore will come by have to go. For that, a mark says with `Since` how 
 - A stage without a mark starts its pass again, so it needs all of that pass from every journal before it.
 - A `cycle` will open its input again, so it needs the later passes from every journal before it.
 
-The last two name the journals by a `Upstream`. An entry is kept if any of these needs it, or if none speaks of its
+The last two name the journals by an `Upstream`. An entry is kept if any of these needs it, or if none speaks of its
 journal.
 """
 
@@ -43,7 +43,9 @@ def belongs_to(name: str, node: str) -> bool:
 
 
 def skipping_nodes(plan: Stage) -> frozenset[str]:
-    return frozenset(stage.node for stage in walk(plan) if Trait.SKIPS_ERRORS in stage.traits)
+    """The nodes of a plan's stages that skip errors, those among the `stages` of a fused map included."""
+    stages = (part for stage in walk(plan) for part in (stage, *getattr(stage, "stages", ())))
+    return frozenset(stage.node for stage in stages if Trait.SKIPS_ERRORS in stage.traits)
 
 
 def since_upstream(lane: int, nodes: frozenset[str], passes: Iterable[int]) -> Since | None:

@@ -20,11 +20,11 @@ from feedline.core.buffers import BufferSpec, limits, size_of
 from feedline.core.context import Context
 from feedline.core.errors import StateError
 from feedline.core.events import report
-from feedline.core.journals import Journals
+from feedline.core.journals import Journals, skipping_nodes
 from feedline.core.marks import Deferred
 from feedline.core.run_state import RunState
 from feedline.core.skips import RelayedSkips
-from feedline.core.stage import Length, Share, Trait, Unary, anywhere
+from feedline.core.stage import Length, Share, Trait, Unary
 from feedline.core.stream import Cursor, drain
 from feedline.core.traces import replay_check
 
@@ -73,7 +73,7 @@ class InMemoryCache(Unary):
 
     @cached_property
     def traits(self) -> Trait:
-        return Trait.FIXED_INPUT | Trait.REREADS | Trait.SKIPS_ERRORS.when(anywhere(Trait.SKIPS_ERRORS, self.source))
+        return Trait.FIXED_INPUT | Trait.REREADS | Trait.SKIPS_ERRORS.when(skipping_nodes(self.source))
 
     @property
     def label(self) -> str:
