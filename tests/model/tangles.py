@@ -25,8 +25,8 @@ MOST_ITEMS = 400
 HAZARDS = ["skip errors", "skip errors", "cycle", "endless cycle", "apply", "cache", "stored shuffle", "whole shuffle"]
 # With only these, `PORTABLE_SOURCES` and no fork, whole lanes run in the workers.
 PORTABLE_STEPS = [
-    *("map", "filter", "skip errors", "skip errors", "flatmap", "enumerate", "batch", "whole batches", "header", "skip"),
-    *("cycle", "endless cycle", "whole shuffle", "sliding shuffle", "pack", "random_map", "bucketbatch"),
+    *("map", "filter", "skip errors", "skip errors", "flatmap", "enumerate", "batch", "whole batches", "header"),
+    *("skip", "cycle", "endless cycle", "whole shuffle", "sliding shuffle", "pack", "random_map", "bucketbatch"),
 ]
 PORTABLE_SOURCES = ["range", "files", "damaged files"]
 
@@ -154,8 +154,8 @@ def in_legs(case, folder):
                     found.append(("end", loader.stats()["skips"]))
                     found += islice(events(loader), leg.items - len(part) - 1)
             else:
-                found += islice(reading := events(loader), leg.items)
-            state, reading = json.dumps(loader.state_dict()), None
+                found += islice(events(loader), leg.items)
+            state = json.dumps(loader.state_dict())
     return found
 
 
