@@ -27,6 +27,8 @@ def _module(name, *empty_parents):
 
 @cache
 def megatron():
+    # The module takes one logging function from `utils`, which imports all of the model's parallelism.
+    sys.modules["megatron.core.utils"] = types.SimpleNamespace(log_single_rank=lambda *arguments: None)
     return _module("megatron.core.datasets.indexed_dataset", "megatron", "megatron.core", "megatron.core.datasets")
 
 
