@@ -13,7 +13,8 @@ from feedline.cli import reading, reshaping
 from feedline.cli.output import UsageError, print_json
 from feedline.insight.text import counted, printable
 from feedline.io.remote import redact
-from feedline.io.writing.shards import existing_shards, refuse_to_replace
+from feedline.io.writing.destination import destination_of
+from feedline.io.writing.shards import refuse_to_replace
 from feedline.pipe.writing import write_shards
 
 SUMMARY = "Write the records of some files as shards of tar, JSON Lines or Parquet."
@@ -35,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     paths = reading.list_paths(arguments)
-    refuse_to_replace(arguments.output, paths)
-    if not arguments.overwrite and (existing := existing_shards(arguments.output)):
+    refuse_to_replace(destination_of(arguments.output), paths)
+    if not arguments.overwrite and (existing := destination_of(arguments.output).existing()):
         raise UsageError(f"{existing[0]} exists. Write to another folder, or pass --overwrite.")
     conversion = _Conversion(paths, arguments)
     written = write_shards(conversion, arguments.output, max_items=arguments.max_items, max_bytes=arguments.max_bytes)

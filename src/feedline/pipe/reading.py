@@ -79,7 +79,7 @@ def listed(reader: str, paths: Paths, storage: Storage) -> tuple[Listing, Storag
 def _source(paths: Paths, storage: Storage) -> Stage:
     if is_pipe(paths):
         return stage_of("paths", paths)
-    return Files(list_files(paths, storage.options), storage.options)
+    return Files(list_files(paths, storage.options, storage.cache_dir), storage.options)
 
 
 def refuse_unknown(title: str, options: Mapping[str, Any], known: Collection[str]) -> None:

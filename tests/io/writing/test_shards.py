@@ -102,7 +102,7 @@ def test_a_sample_that_would_not_come_back_as_it_is_is_refused(tmp_path, samples
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize("pattern", ["a.tar", "{}.csv", "{name}.tar", "s3://bucket/{}.tar"])
+@pytest.mark.parametrize("pattern", ["a.tar", "{}.csv", "{name}.tar", "http://127.0.0.1/{}.tar"])
 def test_a_bad_pattern_is_refused_before_anything_is_read(pattern):
     with pytest.raises(ValueError, match=r"\n"):
         fl.write_shards((1 / 0 for _ in "a"), pattern, max_items=2)

@@ -10,7 +10,7 @@ import warnings
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
@@ -48,7 +48,7 @@ def lookup(indices: Indices, table: RecordTable) -> Lookup:
     in_use = 1 if not orders else orders[0].window if len(orders) == 1 and isinstance(orders[0], BlockOrder) else None
     # Blocks and requests are shared between records, so workers that were each sent some would repeat the work.
     on_workers = threads == 1 and all(index.parses and index.blocks is None for index in table.indexes)
-    return Lookup(indices, table, light=not on_workers, threads=threads, blocks_in_use=in_use)
+    return Lookup(replace(indices, records=table), table, light=not on_workers, threads=threads, blocks_in_use=in_use)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

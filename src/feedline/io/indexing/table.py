@@ -39,7 +39,7 @@ class RecordTable:
             block = bisect_right(starts, number) - 1
             return index.block(file, block)[number - starts[block]]
 
-    def locate(self, record: int) -> tuple[str, int]:
+    def place(self, record: int) -> tuple[str, int]:
         """The file that holds a record, and the record's number within it."""
         at = bisect_right(self.firsts, record) - 1
         return self.files[at].name, record - self.firsts[at]

@@ -1,7 +1,8 @@
 """How items become the content of a tar, JSON Lines or Parquet file."""
 
+import base64
 from collections.abc import Mapping
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 from feedline.core.buffers import size_of
 from feedline.core.extras import require
@@ -13,42 +14,45 @@ _GROUP_BYTES = 1 << 25
 _GROUP_ROWS = 1 << 16
 
 
-class Encoder(Protocol):
+class Encoder:
     """Writes the shards of one call, one after the other."""
 
-    overhead: int
+    overhead = 0
     """The bytes that a shard needs beyond its items."""
+    companion: str | None = None
+    """The extension of a second file that each shard has."""
 
     def prepare(self, item: Any, number: int) -> tuple[Any, int]:
         """Check and encode an item, and say how many bytes it takes."""
-
-    def write(self, file: BinaryIO, prepared: Any, size: int) -> None: ...
-
-    def finish(self, file: BinaryIO, size: int, room: float) -> None:
-        """End a shard that has `size` bytes so far, its overhead included, and room for `room` more."""
-
-    def abandon(self) -> None:
-        """Let go of the file, which will not be kept."""
-
-
-class JsonLinesEncoder:
-    overhead = 0
-
-    def prepare(self, item: Any, number: int) -> tuple[Any, int]:
-        line = to_json(item) + b"\n"
-        return line, len(line)
+        raise NotImplementedError
 
     def write(self, file: BinaryIO, prepared: Any, size: int) -> None:
         file.write(prepared)
 
     def finish(self, file: BinaryIO, size: int, room: float) -> None:
-        pass
+        """End a shard that has `size` bytes so far, its overhead included, and room for `room` more."""
+
+    def write_companion(self, file: BinaryIO) -> None:
+        """Write the second file of the shard that was just finished."""
 
     def abandon(self) -> None:
+        """Let go of the file, which will not be kept."""
+
+    def learned(self) -> str | None:
+        """What earlier shards have settled for the later ones, such as a type. A resumed job hands it to `recall`."""
+        return None
+
+    def recall(self, learned: str) -> None:
         pass
 
 
-class TarEncoder(JsonLinesEncoder):
+class JsonLinesEncoder(Encoder):
+    def prepare(self, item: Any, number: int) -> tuple[Any, int]:
+        line = to_json(item) + b"\n"
+        return line, len(line)
+
+
+class TarEncoder(Encoder):
     """Members have no time or owner, so the same samples always give the same bytes."""
 
     overhead = 2 * HEADER_BYTES
@@ -102,10 +106,8 @@ def _member_name(key: str, extension: str) -> str:
     return name
 
 
-class ParquetEncoder:
+class ParquetEncoder(Encoder):
     """Without a schema, a shard's first row group sets it, and earlier shards fill in what that leaves open."""
-
-    overhead = 0
 
     def __init__(self, schema: Any) -> None:
         self._arrow = require("pyarrow", "parquet", "Parquet")
@@ -140,6 +142,13 @@ class ParquetEncoder:
     def abandon(self) -> None:
         if self._writer is not None:
             self._writer.close()
+
+    def learned(self) -> str | None:
+        return None if self._schema is None else base64.b64encode(self._schema.serialize()).decode()
+
+    def recall(self, learned: str) -> None:
+        if self._given is None:
+            self._schema = self._arrow.ipc.read_schema(self._arrow.py_buffer(base64.b64decode(learned)))
 
     def _flush(self, file: BinaryIO) -> None:
         rows, self._rows, self._bytes = self._rows, [], 0
