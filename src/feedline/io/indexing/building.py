@@ -60,12 +60,13 @@ def indexed_read(
 
     def look(file: RandomFile, path: str) -> FileIndex | DataError | None:
         try:
-            return format.index(file) if hasattr(format, "index") else None
+            return format.index(file)
         except DataError as error:
             if policy is None:
                 raise
             return error
 
+    format = format.for_listings([listing])
     files, found = examine(listing, storage, look)
     indexes: list[FileIndex]
     if None in found:

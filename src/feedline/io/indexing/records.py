@@ -34,14 +34,19 @@ class IndexedRead(Stage):
         return True
 
     def shape(self) -> dict[str, Any]:
+        files = {"files": len(self.listing.paths), "names and sizes": self.listing.digest}
         found = {"length": len(self.records), "fingerprint": self.records.fingerprint}
-        return {"reader": self.title, **self.options, **self.listing.shape(), **found}
+        return {"reader": self.title, **self.options, **files, **found}
 
     def length(self, share: Share) -> Length:
         return len(self.records)
 
     def take(self, indices: Indices) -> Stage:
         return replace(lookup(indices, self.records), title=self.title, node=self.node, made_at=self.made_at)
+
+    def block_sizes(self) -> list[int]:
+        """The number of records in each block. A file whose records can be read alone counts as one block."""
+        return [size for index in self.records.indexes for size in index.blocks or [index.records] if size]
 
     def between_files(self, start: int, stop: int) -> Self:
         """The same stage over some of its files."""

@@ -44,10 +44,6 @@ class RecordTable:
         at = bisect_right(self.firsts, record) - 1
         return self.files[at].name, record - self.firsts[at]
 
-    def block_sizes(self) -> list[int]:
-        """The number of records in each block. A file whose records can be read alone counts as one block."""
-        return [size for index in self.indexes for size in index.blocks or [index.records] if size]
-
     @cached_property
     def fingerprint(self) -> str:
         """Stands for the content of the files, wherever they are."""
