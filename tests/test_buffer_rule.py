@@ -41,7 +41,8 @@ def build(name, buffer_size, source=None):
     source = fl.items(source or Counter(40)).map(item)
     fn = OPERATIONS[name]
     _, *parameters = inspect.signature(fn).parameters.values()
-    known = REQUIRED | {"ref": source}
+    # No two items share a key, so bucket_by holds them as long as a batch has room for two.
+    known = REQUIRED | {"ref": source} | ({"batch_size": 2} if name == "bucket_by" else {})
     arguments = {each.name: known[each.name] for each in parameters if each.default is each.empty}
     first = fl.items([item(39)]) if "ref" in arguments else source
     built = fn(first, **arguments, **TO_HOLD_ITEMS.get(name, {}), buffer_size=buffer_size)

@@ -13,7 +13,7 @@ from feedline.pipe.base import T_co
 from feedline.pipe.bucketing import Bucketing
 from feedline.stages.batch import Batch
 from feedline.stages.collate import Collate, check_options
-from feedline.stages.flatten import Flatten
+from feedline.stages.flatten import Unbatch
 from feedline.stages.map_each import OverMembers, SkipMembers
 from feedline.stages.maps import Map
 
@@ -44,7 +44,7 @@ class Batching(Bucketing[T_co]):
         """
         if (level := checks.integer("unbatch_level", unbatch_level)) < -1:
             raise ValueError(f"unbatch_level must be 0 or more, or -1 for all levels, not {level}.")
-        return self._of(Flatten(self._stage, level))
+        return self._of(Unbatch(self._stage, level))
 
     def map_each(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, get_args, overload
 
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize, buffer_spec
@@ -13,29 +13,36 @@ from feedline.pipe.weights import checked_weights
 from feedline.stages.cycle import Cycle
 from feedline.stages.maps import Map
 from feedline.stages.merging.concat import Concat
+from feedline.stages.merging.inputs import staggered
 from feedline.stages.merging.join import Join, Merged
-from feedline.stages.merging.mix import Mix, Stop
+from feedline.stages.merging.mix import Mix, pass_length
 from feedline.stages.merging.mux_longest import MuxLongest
 from feedline.stages.merging.rounds import Mux, Zip, ZipLongest
+from feedline.stages.merging.samplers import Stop
+from feedline.stages.merging.schedule import Schedule
 
 if TYPE_CHECKING:
     from feedline.pipe import Pipe
 
 U = TypeVar("U")
 V = TypeVar("V")
+Weights: TypeAlias = Mapping[str, float] | Schedule
 
 
 class Merging(PipeBase[T_co]):
     def _with(self, method: str, others: tuple[object, ...]) -> tuple[Stage, ...]:
         return self._stage, *(stage_of(f"Each argument of {method}", other) for other in others)
 
-    def concat(self, *others: Pipe[U]) -> Pipe[T_co | U]:
+    def concat(self, *others: Pipe[U], stagger: bool = False) -> Pipe[T_co | U]:
         """Yield this pipe's items, and then those of each of `others`. If all are indexed, so is the result.
+
+        `stagger=True` starts each input in another lane, which keeps the lanes level when there are many small ones.
 
         >>> list(fl.items("ab").concat(fl.items("c")))
         ['a', 'b', 'c']
         """
-        return self._of(Concat(self._with("concat", others)))
+        sources = self._with("concat", others)
+        return self._of(Concat(sources, offsets=staggered(sources) if stagger else ()))
 
     @overload
     def zip(self, other: Pipe[U], /) -> Pipe[tuple[T_co, U]]: ...
@@ -67,13 +74,16 @@ class Merging(PipeBase[T_co]):
         """
         return self._of(Mux(self._with("mux", others)))
 
-    def mux_longest(self, *others: Pipe[U]) -> Pipe[T_co | U]:
+    def mux_longest(self, *others: Pipe[U], stagger: bool = False) -> Pipe[T_co | U]:
         """Yield one item from each pipe in turn, passing over those that have ended, until all have.
+
+        `stagger` is as for `concat`.
 
         >>> list(fl.items("abc").mux_longest(fl.items([1])))
         ['a', 1, 'b', 'c']
         """
-        return self._of(MuxLongest(self._with("mux_longest", others)))
+        sources = self._with("mux_longest", others)
+        return self._of(MuxLongest(sources, offsets=staggered(sources) if stagger else ()))
 
     def zip_with_iter(
         self,
@@ -110,36 +120,46 @@ class Merging(PipeBase[T_co]):
 
 # fmt: off
 @overload
-def mix(sources: Mapping[str, Pipe[U]], weights: Mapping[str, float] | None = ..., *, stop: Stop = ...,
+def mix(sources: Mapping[str, Pipe[U]], weights: Weights | None = ..., *, stop: Stop = ...,
+        by: Callable[[U], float] | None = ..., stagger: bool = ...,
         tag: Literal[False] = ..., seed: int | None = ...) -> Pipe[U]: ...
 @overload
-def mix(sources: Mapping[str, Pipe[U]], weights: Mapping[str, float] | None = ..., *, stop: Stop = ...,
+def mix(sources: Mapping[str, Pipe[U]], weights: Weights | None = ..., *, stop: Stop = ...,
+        by: Callable[[U], float] | None = ..., stagger: bool = ...,
         tag: Literal[True], seed: int | None = ...) -> Pipe[tuple[str, U]]: ...
 # fmt: on
 def mix(
     sources: Mapping[str, Pipe[U]],
-    weights: Mapping[str, float] | None = None,
+    weights: Weights | None = None,
     *,
+    by: Callable[[U], float] | None = None,
     stop: Stop = "all_exhausted",
     tag: bool = False,
     seed: int | None = None,
+    stagger: bool = False,
 ) -> Pipe[Any]:
-    """Draw each item from one of several named pipes, at random and by weight.
+    """Take each item from one of several named pipes, by weight: at random, or with `by` in exact proportion.
 
     With `load_state_dict(state, allow_changes=True)` the weights may differ from the state's, and new sources may join.
 
     >>> mixed = fl.mix({"web": fl.items("abc"), "code": fl.items([1])}, {"web": 3, "code": 1}, tag=True)
     >>> sorted(mixed, key=lambda pair: pair[0])
     [('code', 1), ('web', 'a'), ('web', 'b'), ('web', 'c')]
+    >>> "".join(fl.mix({"long": fl.items(["LLL"] * 2), "short": fl.items("s" * 6)}, by=len))
+    'LLLsssLLLsss'
 
     Args:
-        weights: One for each source; equal by default. They count items, not tokens or bytes, so `pack` each source
-            first to mix by tokens. A source with weight 0 is not read, and no stop rule waits for it.
+        weights: One for each source, or a `schedule` of them; equal by default. A source with weight 0 is not read, and
+            no stop rule waits for it.
+        by: Gives an item's size, such as `len` for its tokens. The weights are then shares of that and not of the
+            items, and each lane stays within about one item of them. `len` of a dict is that of its `input_ids` or
+            `tokens`.
         stop: `"all_exhausted"` gives each record once, and goes on with the sources that are left.
             `"first_exhausted"` ends when a source that is drawn has nothing left. `"cycle_until_all_exhausted"` starts
             sources again until each has come to its end once, and `"never"` does so for ever.
         tag: Yield `(name, item)`.
         seed: Takes the place of the loader's seed.
+        stagger: Start each source in another lane, which keeps the lanes level when there are many small ones.
     """
     if not isinstance(sources, Mapping) or not all(isinstance(name, str) and name for name in sources):
         raise TypeError("sources must be a dict of pipes by name, such as {'web': web, 'code': code}.")
@@ -148,13 +168,19 @@ def mix(
     # In the order of their names, so that the order of a config file's entries does not shape the stream.
     names = tuple(sorted(sources))
     weights = dict.fromkeys(names, 1) if weights is None else weights
+    scheduled = isinstance(weights, Schedule)
+    weights = weights.by_source() if isinstance(weights, Schedule) else weights
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights must be a dict with a number for each of {list(names)}, not {weights!r}.")
     if set(weights) != set(names):
         raise ValueError(f"weights names {sorted(weights, key=str)}, and the sources are {list(names)}.")
-    values = checked_weights({name: weights[name] for name in names})
+    in_order = {name: weights[name] for name in names}
+    values = tuple(in_order.values()) if scheduled else checked_weights(in_order)
     checks.one_of("stop", stop, get_args(Stop))
     stages = tuple(stage_of(f"sources[{name!r}]", sources[name]) for name in names)
+    lengths, offsets = tuple(map(pass_length, stages)), staggered(stages) if stagger else ()
+    by = None if by is None else checks.function("by", by)
+    seed = None if seed is None else checks.integer("seed", seed)
     if stop == "never":
         stages = tuple(map(Cycle, stages))
-    return pipe_of(Mix(stages, names, values, stop, bool(tag), None if seed is None else checks.integer("seed", seed)))
+    return pipe_of(Mix(stages, names, values, stop, bool(tag), seed, by, lengths, offsets=offsets))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.core.skips import DEFAULT_MAX_SKIPS, OnError, skip_policy
 from feedline.pipe.base import PipeBase, T_co
-from feedline.stages.maps import Map
+from feedline.stages.batched_map import BatchedMap
 from feedline.stages.skipping import with_policy
 from feedline.stages.text.tokenize import Tokenize
 
@@ -52,4 +52,4 @@ class Text(PipeBase[T_co]):
             raise TypeError(f"field takes one key or index, not {field!r}.\nJoin the fields with map first.")
         policy = skip_policy(on_error, max_skips)
         fn = Tokenize(tokenizer, field, kept, bool(labels), bool(add_special_tokens))
-        return self._of(with_policy(Map(self._stage, fn, "tokenize"), policy))
+        return self._of(with_policy(BatchedMap(self._stage, fn, "tokenize"), policy))

@@ -10,11 +10,15 @@ import contextlib
 import importlib.util
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
+from feedline.workers.own_generators import ALBUMENTATIONS, GeneratorWatch, adapt_albumentations, seeding_transforms
+
 _WORD = 0xFFFF_FFFF
+_WATCHED_CALLS = 16
 
 
 class _Generator(NamedTuple):
@@ -61,7 +65,7 @@ class _LateImports:
         self._finding = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in _GENERATORS or self._finding or _thread.key is None:
+        if (name not in _GENERATORS and name != ALBUMENTATIONS) or self._finding or _thread.key is None:
             return None
         self._finding = True
         try:
@@ -85,7 +89,9 @@ class _SeedingLoader:
         others = _save()
         self._loader.exec_module(module)
         _restore(others)  # what the import itself drew must not shift the item's draws
-        if _thread.key is not None:
+        if module.__name__ == ALBUMENTATIONS:
+            adapt_albumentations()
+        elif _thread.key is not None:
             name = module.__name__
             generator = _GENERATORS[name]
             _late.unseeded[name] = generator.save(module)
@@ -120,8 +126,35 @@ def seed_globals(key: int) -> None:
     loaded = _loaded()
     for _, generator, module in loaded:
         generator.seed(module, key)
-    if len(loaded) < len(_GENERATORS) and _late not in sys.meta_path:
+    if _late not in sys.meta_path:
         sys.meta_path.insert(0, _late)
+
+
+class SeededCalls:
+    """Calls a function with all the generators that we know seeded, and warns if it draws from another."""
+
+    def __init__(self, fn: Callable[[Any], Any], label: str) -> None:
+        self._fn, self._label = fn, label
+        self._watch: GeneratorWatch | None = None
+        self._calls_to_watch = _WATCHED_CALLS
+
+    def __call__(self, item: Any, key: int) -> Any:
+        if self._calls_to_watch and self._watch is None:
+            self._watch = GeneratorWatch((self._fn, item) if isinstance(item, Iterator) else self._fn)
+        seed_globals(key)
+        with seeding_transforms(key):
+            result = self._fn(item)
+        if self._calls_to_watch and self._watch is not None:
+            self._calls_to_watch -= 1
+            if generator := self._watch.drawn_from():
+                self._calls_to_watch = 0
+                warnings.warn(
+                    f"{self._label} draws from a {generator} of its own, which seed_globals=True does not seed. Unless "
+                    "the function seeds it for each item, workers repeat each other's draws and a resume gives others. "
+                    "Use random_map, and seed it from the rng that comes with each item.",
+                    stacklevel=1,
+                )
+        return result
 
 
 @contextlib.contextmanager

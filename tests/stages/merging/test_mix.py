@@ -140,10 +140,6 @@ CHANGES = [{"b": 5, "c": 1}, {"a": 2, "b": 0, "c": 1}, {"a": 1, "b": 1, "c": 0},
 def test_through_changes_in_a_row_every_record_comes_once_and_each_state_resumes_exactly(later, lanes):
     options = {"lanes": lanes, "uneven": "keep"}
     items, state = cut(mixture({"b": 1, "c": 1}, LATER[later]), 70, **options)
-    if later in ("a generator", "a fork") and lanes > 1:
-        with pytest.raises(fl.StateError, match="comes before the split into lanes"):
-            go_on(mixture(CHANGES[0], LATER[later]), state, **options)
-        return
     for weights, n in zip(CHANGES, [3, 40, 0, 25], strict=True):
         pipe = mixture(weights, LATER[later])
         unbroken, _ = go_on(pipe, state, **options)

@@ -18,6 +18,7 @@ from feedline.core import checks, seeds
 from feedline.core.backlog import MAX_AGE, Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
+from feedline.core.lineage import Groups
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary, function_name
 from feedline.core.stream import Cursor
 from feedline.core.traces import blame, locate
@@ -57,7 +58,7 @@ class BucketBy(Unary):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         backlog = Backlog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"])
         buckets = _Buckets(self, ctx, backlog, 0 if mark is None else int(mark["given"]))
-        return Cursor(buckets.items(), lambda: {"backlog": backlog.mark(), "given": buckets.given}, trace=backlog.trace)
+        return Cursor(buckets.items(), buckets.mark, trace=backlog.trace, lineage=buckets.lineage)
 
 
 @dataclass(slots=True)
@@ -77,6 +78,10 @@ class _Buckets:
         self._by_index: dict[int, _Bucket] = {}
         self._warned = False
         self.given = given
+        self.lineage = Groups(backlog.input, backlog.held_from)
+
+    def mark(self) -> dict[str, Any]:
+        return {"backlog": self._backlog.mark(), "given": self.given}
 
     def items(self) -> Iterator[list[Any]]:
         backlog, drop_last = self._backlog, self._stage.drop_last
@@ -89,9 +94,10 @@ class _Buckets:
                 del self._by_key[bucket.key]
             for index in indices:
                 del self._by_index[index]
-            batch = list(map(backlog.release, indices))
+            batch = backlog.release_all(indices)
             if len(batch) == bucket.batch_size or not drop_last:
                 self.given += 1
+                self.lineage.append(indices)
                 yield batch
             elif not backlog.ended:
                 self._warn_of_dropping(bucket)
@@ -126,7 +132,7 @@ class _Buckets:
             deadline = backlog.oldest + self._max_age
             if backlog.read >= deadline:
                 return self._by_index[backlog.oldest]
-            while not backlog.full and backlog.read < deadline and (index := backlog.pull()) is not None:
+            while not backlog.full and backlog.read < deadline and (index := next(backlog.incoming, None)) is not None:
                 bucket = self._admit(index)
                 if not aligned and len(bucket.indices) >= bucket.batch_size:
                     return bucket

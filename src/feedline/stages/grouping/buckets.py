@@ -7,20 +7,41 @@ working, and no item outstays its window.
 from __future__ import annotations
 
 import sys
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 from feedline.core import seeds
 from feedline.core.backlog import MAX_AGE, Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
+from feedline.core.lineage import Groups
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
 from feedline.core.stream import Cursor
 from feedline.core.traces import blame, locate
 
 T = TypeVar("T")
+
+
+class _Cut(NamedTuple):
+    """A window cut into batches."""
+
+    batches: list[list[Any]]
+    indices: list[list[int]]
+    """For each batch, the input items that it is made of."""
+    certain: bool = True
+    """False if `indices` is a best guess, since a `sort_key` gave copies, or one object was there twice."""
+
+    def checksum(self) -> int | None:
+        """A restore compares it, since other lengths would give other batches, of which some had been given."""
+        import numpy as np
+
+        numbers = chain(map(len, self.indices), *self.indices)
+        return zlib.crc32(np.fromiter(numbers, "<i8").tobytes()) if self.certain else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,31 +58,61 @@ class _Windowed(Unary):
         """Read the next window. What it returns goes to `batches`, which gets `None` for a restored window."""
         raise NotImplementedError
 
-    def batches(self, backlog: Backlog, filled: Any, key: int) -> list[list[Any]]:
+    def batches(self, backlog: Backlog, filled: Any, key: int) -> _Cut:
         raise NotImplementedError
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        backlog = Backlog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"])
-        given, key = 0 if mark is None else int(mark["given"]), ctx.key()
+        windows = _Windows(self, ctx, mark)
+        return Cursor(windows.items(), windows.mark, trace=windows.backlog.trace, lineage=windows.lineage)
 
-        def items() -> Iterator[list[Any]]:
-            nonlocal given
-            while True:
-                filled = None if backlog.held else self.fill(backlog)
+
+class _Windows:
+    def __init__(self, stage: _Windowed, ctx: Context, mark: Any) -> None:
+        self._stage, self._ctx, self._key = stage, ctx, ctx.key()
+        self.backlog = backlog = Backlog(ctx, stage.source, stage.buffer, None if mark is None else mark["backlog"])
+        self.lineage = Groups(backlog.input, backlog.held_from)
+        self._given = 0 if mark is None else int(mark["given"])
+        """How many batches of the current window have been given."""
+        self._cut: _Cut | None = None
+        self._checksum: int | None = None if mark is None else mark.get("cut")
+        if self._given:
+            ctx.on_restore(self._restore)
+
+    def _cut_window(self, filled: Any) -> _Cut:
+        self._cut = cut = self._stage.batches(self.backlog, filled, seeds.draw(self._key, self.backlog.oldest))
+        self._checksum = cut.checksum()
+        return cut
+
+    def _restore(self) -> None:
+        saved = self._checksum
+        if self.backlog.held:
+            self._cut_window(None)
+        if None not in (saved, self._checksum) and saved != self._checksum:
+            raise self._ctx.diverged("the items of its window now sort into other batches")
+
+    def items(self) -> Iterator[list[Any]]:
+        backlog = self.backlog
+        while True:
+            if (cut := self._cut) is None:
+                filled = None if backlog.held else self._stage.fill(backlog)
                 if not backlog.held:
                     return
-                # The whole window stays held until its last batch, since a restore needs it all to cut it alike.
-                batches = self.batches(backlog, filled, seeds.draw(key, backlog.oldest))
-                for batch in batches[given:-1]:
-                    given += 1
-                    yield batch
-                given = 0
-                for index in list(backlog.held):
-                    backlog.release(index)
-                del batches[:-1]
-                yield from batches
+                cut = self._cut_window(filled)
+            batches, indices, _ = cut
+            # The whole window stays held until its last batch, since a restore needs it all to cut it alike.
+            while self._given < len(batches) - 1:
+                self.lineage.append(indices[self._given])
+                self._given += 1
+                yield batches[self._given - 1]
+            del batches[:-1]
+            if batches:
+                self.lineage.append(indices[-1])
+            self._given, self._cut = 0, None
+            backlog.release_all(list(backlog.held))
+            yield from batches
 
-        return Cursor(items(), lambda: {"backlog": backlog.mark(), "given": given}, trace=backlog.trace)
+    def mark(self) -> dict[str, Any]:
+        return {"backlog": self.backlog.mark(), "given": self._given, "cut": self._checksum if self._given else None}
 
 
 def _shuffled(items: Sequence[T], key: int) -> list[T]:
@@ -107,10 +158,11 @@ class BucketBatch(_Windowed):
 
     def fill(self, backlog: Backlog) -> None:
         held, window, size = backlog.held, self._window, self.batch_size
+        backlog.fill(window)
         while len(held) < window and (len(held) % size or not backlog.full) and backlog.pull() is not None:
             pass
 
-    def batches(self, backlog: Backlog, filled: None, key: int) -> list[list[Any]]:
+    def batches(self, backlog: Backlog, filled: None, key: int) -> _Cut:
         pool = list(backlog.held.values())
         if self.sort_key is None or self.bucket_num > 1:
             pool = _shuffled(pool, seeds.draw(key, 0))
@@ -123,7 +175,13 @@ class BucketBatch(_Windowed):
             batches += _shuffled(cut, seeds.draw(key, number))
         if not self.use_in_batch_shuffle:
             batches = _shuffled(batches, seeds.draw(key, 1))
-        return batches if self.drop_last else batches + short
+        batches += [] if self.drop_last else short
+        # sort_key returns the items and not their places, so those are found by identity.
+        index_of = dict(zip(map(id, backlog.held.values()), backlog.held, strict=True))
+        if not all(map(index_of.__contains__, map(id, chain(*batches)))):
+            return _Cut(batches, [list(backlog.held)] * len(batches), False)
+        indices = [[*map(index_of.__getitem__, map(id, batch))] for batch in batches]
+        return _Cut(batches, indices, len(index_of) == len(backlog.held))
 
     def _sorted(self, bucket: list[Any], backlog: Backlog) -> Sequence[Any]:
         if self.sort_key is None:
@@ -173,8 +231,9 @@ class MaxTokenBucketize(_Windowed):
         held, len_fn, min_len = backlog.held, self.len_fn, self.min_len
         max_len = self.max_token_count if self.max_len is None else self.max_len
         max_age, deadline = MAX_AGE * (self.buffer.buffer_size or sys.maxsize), ENDLESS
+        room = self.buffer.buffer_size if self.buffer.max_bytes is None else None
         lengths: list[Any] = []
-        while not backlog.full and backlog.read < deadline and (index := backlog.pull()) is not None:
+        for index in () if backlog.full else backlog.incoming:
             try:
                 length = len_fn(held[index])
                 fits = min_len <= length <= max_len
@@ -192,17 +251,20 @@ class MaxTokenBucketize(_Windowed):
                 )
             else:
                 backlog.release(index)
+            if index + 1 >= deadline or (len(held) >= room if room else backlog.full):
+                break
         return lengths
 
-    def batches(self, backlog: Backlog, filled: list[Any] | None, key: int) -> list[list[Any]]:
-        items = list(backlog.held.values())
-        lengths = list(map(self.len_fn, items)) if filled is None else filled
-        batches: list[list[Any]] = [[]]
-        tokens = 0
-        for at in sorted(range(len(items)), key=lengths.__getitem__):
-            tokens = lengths[at] * (len(batches[-1]) + 1) if self.include_padding else tokens + lengths[at]
-            if tokens > self.max_token_count:
-                batches.append([])
-                tokens = lengths[at]
-            batches[-1].append(items[at])
-        return _shuffled(batches, key)
+    def batches(self, backlog: Backlog, filled: list[Any] | None, key: int) -> _Cut:
+        held = backlog.held
+        lengths = dict(zip(held, map(self.len_fn, held.values()) if filled is None else filled, strict=True))
+        batch: list[int] = []
+        cut, tokens, most, padded = [batch], 0, self.max_token_count, self.include_padding
+        for index, length in sorted(lengths.items(), key=itemgetter(1)):
+            tokens = length * (len(batch) + 1) if padded else tokens + length
+            if tokens > most:
+                cut.append(batch := [])
+                tokens = length
+            batch.append(index)
+        cut = _shuffled(cut, key)
+        return _Cut([[*map(held.__getitem__, batch)] for batch in cut], cut)

@@ -12,6 +12,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Within
+from feedline.core.lineage import Picks
 from feedline.core.stage import WHOLE, Length, Share, Stage, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
@@ -28,7 +29,7 @@ class Concat(Merge):
         return Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
-        return total_length(self.sources, share)
+        return total_length(self.input_lengths(share))
 
     @property
     def indexed(self) -> bool:
@@ -44,14 +45,15 @@ class Concat(Merge):
         return Gather(parts, indices, tuple(starts[1:]), made_at=self.made_at, node=self.node)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        queue = _InTurn(Inputs(ctx, self.sources, mark))
-        return Cursor(chain.from_iterable(queue), queue.inputs.mark, queue.skip, trace=queue.trace)
+        queue = _InTurn(Inputs(ctx, self.sources, mark, self.shares(ctx.share)))
+        return Cursor(chain.from_iterable(queue), queue.inputs.mark, queue.skip, trace=queue.trace, lineage=queue.picks)
 
 
 class _InTurn:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self._at = 0
+        self.picks = Picks()
 
     def _current(self) -> Stream | None:
         streams = self.inputs.streams
@@ -62,12 +64,14 @@ class _InTurn:
     def __iter__(self) -> Iterator[Iterator[Any]]:
         while (stream := self._current()) is not None:
             at = self._at
+            self.picks.follow(stream)
             yield stream.items
             self.inputs.finish(at)
 
     def skip(self, n: int) -> int:
         done = 0
         while done < n and (stream := self._current()) is not None:
+            self.picks.follow(stream)
             done += stream.skip(n - done)
             if done < n:
                 # The chain may be in the middle of this input, and must find it at its end, not closed.

@@ -1,24 +1,28 @@
-"""`mix`: named sources, sampled by weight."""
+"""`mix`: named sources, taken by weight. `samplers` chooses among them, and `mix_sources` keeps their places."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
+from typing import Any
 
-from feedline.core import seeds
 from feedline.core.context import Context
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait
-from feedline.core.stream import Cursor, Stream
-from feedline.core.traces import Trace
-from feedline.stages.merging.inputs import Merge, total_length
-from feedline.stages.merging.schedule import Schedule
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, function_name, walk
+from feedline.core.stream import Cursor
+from feedline.stages.branching.branches import junctions
+from feedline.stages.cycle import Cycle
+from feedline.stages.merging.inputs import Merge, length_if_free, total_length
+from feedline.stages.merging.mix_sources import Positions, Sources, SourceSpec
+from feedline.stages.merging.padding import PaddingWatch
+from feedline.stages.merging.samplers import RandomSampler, Sampler, SizeSampler, Stop
+from feedline.stages.merging.schedule import final_weight
+from feedline.stages.merging.weight_changes import WeightChanges
 
-Stop: TypeAlias = Literal["first_exhausted", "all_exhausted", "cycle_until_all_exhausted", "never"]
-
-_BLOCK = 512
-_END = object()
+_SOURCES_IN_LABEL = 8
+_COUNT_DEPENDS_ON_CONTENT = ("pack", "flatten", "max_token_bucketize", "bucketbatch", "bucket_by")
+"""After these, "so many items past an earlier position" is another place once a map, such as the tokenizer, changes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,10 +30,14 @@ class Mix(Merge):
     """With `stop="never"` each source comes with a `Cycle` over it."""
 
     names: tuple[str, ...]
-    weights: tuple[float, ...]
+    weights: tuple[Any, ...]
+    """Each is a number, or a source's part of a schedule."""
     stop: Stop
     tag: bool = False
     seed: int | None = None
+    by: Callable[[Any], Any] | None = None
+    lengths: tuple[int | None, ...] = ()
+    """The items in one pass over each source, where they are known."""
 
     name = "mix"
 
@@ -39,14 +47,22 @@ class Mix(Merge):
 
     @property
     def label(self) -> str:
-        return f"mix({', '.join(f'{name}={weight:g}' for name, weight in self.weights_by_name.items())})"
+        pairs = zip(self.names[:_SOURCES_IN_LABEL], self.weights, strict=False)
+        parts = [name if self.scheduled else f"{name}={weight:g}" for name, weight in pairs]
+        parts += [f"{len(self.names) - len(parts):,} more"] * (len(self.names) > len(parts))
+        parts += ["on a schedule"] * self.scheduled + ([f"by={function_name(self.by)}"] if self.by else [])
+        return f"mix({', '.join(parts)})"
 
     @property
     def draws(self) -> bool:
         return True
 
     @property
-    def weights_by_name(self) -> dict[str, float]:
+    def scheduled(self) -> bool:
+        return isinstance(self.weights[0], dict)
+
+    @property
+    def weights_by_name(self) -> dict[str, Any]:
         return dict(zip(self.names, self.weights, strict=True))
 
     @property
@@ -54,119 +70,68 @@ class Mix(Merge):
         return self.stop == "cycle_until_all_exhausted"
 
     def shape(self) -> dict[str, Any]:
-        return {"weights": self.weights_by_name, "stop": self.stop, "seed": self.seed}
+        shape = {"weights": self.weights_by_name, "stop": self.stop, "seed": self.seed}
+        return shape | ({"by": True} if self.by else {}) | self.stagger_shape()
+
+    def as_saved(self, saved: dict[str, Any]) -> Mix | None:
+        """This mix with only the sources that a saved shape names, or `None` if it cannot go on from that shape."""
+        old = saved.get("weights", ())
+        if not set(old) <= set(self.names):
+            return None
+        known = [name in old for name in self.names]
+        per_source = ("sources", "names", "weights", "lengths", "offsets")
+        kept: dict[str, Any] = {name: tuple(compress(getattr(self, name), known)) for name in per_source}
+        earlier = replace(self, **kept)
+        return earlier if earlier.shape() | {"weights": old} == saved else None
 
     def accepts(self, saved: dict[str, Any]) -> bool:
-        same_rules = saved.get("stop") == self.stop and saved.get("seed") == self.seed
-        return same_rules and set(saved.get("weights", ())) <= set(self.names)
+        return self.as_saved(saved) is not None
 
     def length(self, share: Share) -> Length:
-        sampled = [source for source, weight in zip(self.sources, self.weights, strict=True) if weight]
-        if self.stop in ("all_exhausted", "never"):
-            length = total_length(sampled, share)
-            # A source that is retired with a checkpoint has given some of this epoch's items.
-            return length if length == ENDLESS or all(self.weights) else None
-        return ENDLESS if all(source.length(share) == ENDLESS for source in sampled) else None
+        lasting = list(map(final_weight, self.weights))
+        lengths = list(compress(self.input_lengths(share), lasting))
+        if self.stop not in ("all_exhausted", "never"):
+            return ENDLESS if all(length == ENDLESS for length in lengths) else None
+        total = total_length(lengths)
+        # A source that is retired, with a checkpoint or by a schedule, may have given some of this epoch's items.
+        return total if total == ENDLESS or all(lasting) else None
 
     def split(self, part: Splitter) -> Stage:
-        endless = all(source.length(WHOLE) == ENDLESS for source in self.sources)
-        if endless or self.stop in ("all_exhausted", "never"):
+        if self.stop in ("all_exhausted", "never") or all(source.length(WHOLE) == ENDLESS for source in self.sources):
             return self.over(*map(part, self.sources))
         return super().split(part)
 
+    @cached_property
+    def _positions(self) -> Positions:
+        if junctions(self):  # The branches of a fork have to be restored to one moment.
+            return "all"
+        return "moved" if any(stage.name in _COUNT_DEPENDS_ON_CONTENT for stage in walk(self)) else "now and then"
+
+    @cached_property
+    def _counts_packed_rows(self) -> bool:
+        return self.by is None and any(stage.name == "pack" for stage in walk(self))
+
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        sampler = _Sampler(self, ctx, mark)
-        return Cursor(sampler.items(), sampler.mark, sampler.skip, trace=sampler.trace)
+        changes, saved = WeightChanges(ctx, self.weights_by_name, mark is not None), {}
+        if mark is not None:
+            known = (name for name in self.names if name in mark["sources"] or changes.knew(name, int(mark["drawn"])))
+            saved = {name: mark["sources"][name] for name in known}
+        watch = None
+        if self._counts_packed_rows:
+            watch = ctx.run.shared.setdefault(
+                ("padding", self.node), PaddingWatch(f"{self.label} at {self.made_at}")
+            ).see
+        specs = list(map(SourceSpec, self.names, self.sources, self.offsets or [0] * len(self.names), self.lengths))
+        sources = Sources(ctx, specs, saved, reopens=self.reopens, positions=self._positions, watch=watch)
+        common = ctx, sources, changes, self.stop, self.tag
+        sampler: Sampler = (
+            RandomSampler(ctx.key(seed=self.seed), *common, mark)
+            if self.by is None
+            else SizeSampler(self.by, mark, *common)
+        )
+        return Cursor(sampler.items(), sampler.mark, sampler.skip, trace=sampler.trace, lineage=sources.lineage)
 
 
-class _Source:
-    def __init__(self, mix: Mix, ctx: Context, name: str, stage: Stage, mark: Any) -> None:
-        self.name, self._stage, self._ctx, self._reopens = name, stage, ctx, mix.reopens
-        self.passes = 0 if mark is None else int(mark["passes"])
-        """The number of times that it has come to its end."""
-        self.stream = self._open(None) if mark is None else mark["input"] and self._open(mark["input"])
-
-    def _open(self, position: Any) -> Any:
-        passes = (*self._ctx.passes, self.passes) if self._reopens else None
-        return self._ctx.open(self._stage, position, passes=passes)
-
-    def end_pass(self) -> None:
-        stream, self.stream, self.passes = self.stream, None, self.passes + 1
-        again = self._reopens and stream.count() > 0
-        stream.close()
-        if again:
-            self.stream = self._open(None)
-
-    def mark(self) -> dict[str, Any]:
-        return {"passes": self.passes, "input": self.stream and self.stream.position()}
-
-
-class _Sampler:
-    def __init__(self, stage: Mix, ctx: Context, mark: Any) -> None:
-        self._stage, self._key = stage, ctx.key(seed=stage.seed)
-        self._schedule = schedule = Schedule(ctx, stage.weights_by_name, mark is not None)
-        self._drawn = 0 if mark is None else int(mark["drawn"])
-        self._ended = mark is not None and bool(mark["ended"])
-        self._sources = []
-        for name, source in zip(stage.names, stage.sources, strict=True):
-            known = mark is not None and (name in mark["sources"] or schedule.knew(name, self._drawn))
-            self._sources.append(_Source(stage, ctx, name, source, mark["sources"][name] if known else None))
-        self._picks: list[_Source] = []
-        """The coming draws, last first."""
-        self._last: Stream | None = None
-        if schedule.changing:
-            ctx.on_restore(lambda: schedule.change_after_replay(lambda: self._drawn, self._picks.clear))
-
-    def _draw_more(self) -> bool:
-        import numpy as np
-
-        weights, until = self._schedule.at(self._drawn)
-        live = [source for source in self._sources if source.stream is not None and weights.get(source.name)]
-        if not self._ended and (not live or (self._stage.reopens and all(source.passes for source in live))):
-            # The end takes a draw, so that weights which change after it cannot undo it in a replay.
-            self._ended, self._drawn = True, self._drawn + 1
-        if self._ended:
-            self._last = None
-            return False
-        *bounds, total = accumulate(weights[source.name] for source in live)
-        spots = seeds.fractions(self._key, np.arange(self._drawn, min(until, self._drawn + _BLOCK))) * total
-        self._picks.extend(map(live.__getitem__, np.searchsorted(bounds, spots[::-1], side="right").tolist()))
-        return True
-
-    def _exhausted(self, source: _Source) -> None:
-        """The draw that found a source at its end is made again, among the sources that are live then."""
-        source.end_pass()
-        self._ended = self._stage.stop == "first_exhausted"
-        if source.stream is None:
-            # With the same number, its share would go to its neighbours in the order of names.
-            self._drawn += 1
-        self._picks.clear()
-
-    def items(self) -> Iterator[Any]:
-        picks, tag = self._picks, self._stage.tag
-        while picks or self._draw_more():
-            source = picks.pop()
-            stream = source.stream
-            if (item := next(stream.items, _END)) is _END:
-                self._exhausted(source)
-                continue
-            self._drawn += 1
-            self._last = stream
-            yield (source.name, item) if tag else item
-
-    def skip(self, n: int) -> int:
-        done = 0
-        while done < n and (self._picks or self._draw_more()):
-            source = self._picks.pop()
-            if source.stream.skip(1):
-                done, self._drawn, self._last = done + 1, self._drawn + 1, source.stream
-            else:
-                self._exhausted(source)
-        return done
-
-    def mark(self) -> dict[str, Any]:
-        sources = {source.name: source.mark() for source in self._sources}
-        return {"drawn": self._drawn, "ended": self._ended, "sources": sources}
-
-    def trace(self) -> Trace | None:
-        return None if self._last is None else self._last.trace()
+def pass_length(source: Stage) -> int | None:
+    """The items in one pass over a source, which may be cycled already."""
+    return length_if_free(source.source if isinstance(source, Cycle) else source)

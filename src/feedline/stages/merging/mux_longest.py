@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.lineage import Picks
 from feedline.core.stage import Length, Share, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
@@ -25,17 +26,18 @@ class MuxLongest(Merge):
         return Trait.PORTABLE
 
     def length(self, share: Share) -> Length:
-        return total_length(self.sources, share)
+        return total_length(self.input_lengths(share))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        inputs = Inputs(ctx, self.sources, None if mark is None else mark["inputs"])
+        inputs = Inputs(ctx, self.sources, None if mark is None else mark["inputs"], self.shares(ctx.share))
         ring = _Ring(inputs, -1 if mark is None else int(mark["last"]))
-        return Cursor(ring.items(), lambda: {"inputs": inputs.mark(), "last": ring.last}, ring.skip, trace=ring.trace)
+        return Cursor(ring.items(), ring.mark, ring.skip, trace=ring.trace, lineage=ring.picks)
 
 
 class _Ring:
     def __init__(self, inputs: Inputs, last: int) -> None:
         self._inputs = inputs
+        self.picks = Picks()
         self.last = last
         """The input whose turn it was last."""
 
@@ -44,6 +46,7 @@ class _Ring:
         for _ in streams:
             self.last = (self.last + 1) % len(streams)
             if (stream := streams[self.last]) is not None:
+                self.picks.follow(stream)
                 return stream
         return None
 
@@ -62,6 +65,9 @@ class _Ring:
             else:
                 self._inputs.finish(self.last)
         return done
+
+    def mark(self) -> dict[str, Any]:
+        return {"inputs": self._inputs.mark(), "last": self.last}
 
     def trace(self) -> Trace | None:
         stream = self._inputs.streams[self.last]

@@ -1,73 +1,78 @@
-"""Which weights a mix had at each of its draws.
+"""Weights that change as a mix goes on.
 
-Later stages replay a mix from before the checkpoint, and must get what they got then. So weights that were changed with
-a checkpoint take effect where its replay ends, and the journal tells every later replay where that was.
+A plan and a checkpoint hold each source's weight as JSON: a number, or from a schedule `{"steps": points}` or
+`{"ramp": points}`, where a point is `[count, share]`.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from feedline.core.context import Context
-from feedline.core.errors import StateError
-from feedline.core.stage import WHOLE
-
-Moment: TypeAlias = list[int]
-"""The passes, and then the number of draws so far. A journal entry is a moment and the weights from then on."""
+_FEWEST_RAMP_STEPS = 64
 
 
+@dataclass(frozen=True)
 class Schedule:
-    def __init__(self, ctx: Context, weights: Mapping[str, float], resumed: bool) -> None:
-        self._ctx, self._weights, self._journal = ctx, dict(weights), ctx.journal
-        if not self._journal:
-            if resumed:
-                raise KeyError(f"journals: {ctx.stage.node}")
-            ctx.record([*ctx.passes, 0, self._weights])
-        if self.changing:
-            if ctx.share == WHOLE and ctx.lanes > 1:
-                raise StateError(
-                    f"{ctx.stage.label} at {ctx.stage.made_at} comes before the split into lanes, so its weights can "
-                    "change only between epochs: each lane would change them at another record.\n"
-                    'Use stop="all_exhausted" or "never", with no groupby, zip or apply after the mix. '
-                    "loader.explain() shows where the split is."
-                )
-            ctx.run.replay_on_demand = True
+    """What `schedule` returns."""
 
-    @property
-    def changing(self) -> bool:
-        return bool(self._journal[-1][-1] != self._weights)
+    points: Mapping[float, Mapping[str, float]]
+    ramp: bool
 
-    def change_after_replay(self, drawn: Callable[[], int], changed: Callable[[], object]) -> None:
-        """Have the plan's weights take over. Call it among the restores, when it is known whether there is a replay."""
-        ctx = self._ctx
-        # A replay may go through several passes of a `cycle`, and each opens the mix again.
-        openings: list[Any] = ctx.run.shared.setdefault(("mix", id(self._journal)), [])
-        openings.append((lambda: [*ctx.passes, drawn()], changed))
+    def by_source(self) -> dict[str, Any]:
+        totals = {count: math.fsum(weights.values()) for count, weights in self.points.items()}
+        return {
+            name: {
+                "ramp" if self.ramp else "steps": [
+                    [count, weights.get(name, 0) / totals[count]] for count, weights in sorted(self.points.items())
+                ]
+            }
+            for name in set().union(*self.points.values())
+        }
 
-        def change() -> None:
-            if self.changing:
-                ctx.record([*max(moment() for moment, _ in openings), self._weights])
-                for _, tell in openings:
-                    tell()
 
-        if ctx.run.replaying:
-            ctx.run.after_replay.append(change)
+def final_weight(weight: Any) -> float:
+    return float(next(iter(weight.values()))[-1][1] if isinstance(weight, dict) else weight)
+
+
+class LaneWeights:
+    """The weights as arrays, by one lane's own count. Lanes advance together, so each has its part of every count."""
+
+    def __init__(self, saved: Mapping[str, Any], names: Sequence[str], lanes: int) -> None:
+        import numpy as np
+
+        self.saved = saved
+        first = next(iter(saved.values()))
+        if isinstance(first, Mapping):
+            (kind,) = first
+            self._ramp, self._counts = kind == "ramp", [count / lanes for count, _ in first[kind]]
+            unknown = [(0, 0)] * len(self._counts)
+            columns = [[share for _, share in (saved[name][kind] if name in saved else unknown)] for name in names]
         else:
-            change()
+            self._ramp, self._counts, columns = False, [0], [[saved.get(name, 0)] for name in names]
+        self._rows = np.array(columns, dtype=np.float64).T
 
-    def at(self, drawn: int) -> tuple[Mapping[str, float], int]:
-        """The weights for the next draw, and the number of the first draw that they may not hold for."""
-        now: Moment = [*self._ctx.passes, drawn]
-        weights = self._journal[0][-1]
-        for *moment, later in self._journal[1:]:
-            if moment > now:
-                return weights, moment[-1] if moment[:-1] == now[:-1] else sys.maxsize
-            weights = later
-        return weights, sys.maxsize
+    def at(self, count: float) -> tuple[Any, float]:
+        """The weights at a count, and the count from which they no longer hold."""
+        point = bisect_right(self._counts, count) - 1
+        if point + 1 == len(self._counts):
+            return self._rows[point], math.inf
+        start, end = self._counts[point : point + 2]
+        if not self._ramp:
+            return self._rows[point], end
+        # A ramp is a staircase. With this many steps, no source is ever an eighth of a unit away from the true line.
+        steps = max(_FEWEST_RAMP_STEPS, math.ceil(math.sqrt(end - start)))
+        width = (end - start) / steps
+        step = min(int((count - start) / width), steps - 1)
+        # Rounding may be off by one at a step's edge, and a resumed run has to be on the same step as an unbroken one.
+        step += (step + 1 < steps and count >= start + (step + 1) * width) - (count < start + step * width)
+        along = (step + 0.5) / steps
+        weights = self._rows[point] * (1 - along) + self._rows[point + 1] * along
+        return weights, end if step + 1 == steps else start + (step + 1) * width
 
-    def knew(self, name: str, drawn: int) -> bool:
-        """Whether a mark taken after `drawn` draws must hold a source, which is not so if that joined later."""
-        now: Moment = [*self._ctx.passes, drawn]
-        return name in self._journal[0][-1] or any(name in entry[-1] for entry in self._journal if entry[:-1] < now)
+    def later(self, count: float) -> Any:
+        """A row of weights for each point that is still to come."""
+        return self._rows[bisect_right(self._counts, count) :]

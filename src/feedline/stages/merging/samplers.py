@@ -1,0 +1,247 @@
+"""How a mix chooses the source of its next item: at random by weight, or so as to keep the sizes in proportion.
+
+Both work in blocks, within which the weights and the sources that are left stay the same.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
+from typing import Any, Literal, TypeAlias
+
+from feedline.core import seeds
+from feedline.core.context import Context
+from feedline.core.errors import DataError
+from feedline.core.marks import LazyMark
+from feedline.core.stream import drain
+from feedline.core.traces import Trace, blame, locate
+from feedline.stages.merging.mix_sources import Source, Sources, SourcesMark
+from feedline.stages.merging.schedule import LaneWeights
+from feedline.stages.merging.weight_changes import WeightChanges
+
+Stop: TypeAlias = Literal["first_exhausted", "all_exhausted", "cycle_until_all_exhausted", "never"]
+
+MAX_EMPTY_RUN = 1_000_000
+"""The most items of size 0 in a row. They do not bring their source nearer its share, so no other would get a turn."""
+
+_BLOCK = 512
+_FEW_SOURCES = 12
+"""Up to here lists are faster than NumPy. The arithmetic is the same, bit for bit."""
+_END = object()
+
+
+class Sampler:
+    def __init__(
+        self, ctx: Context, sources: Sources, changes: WeightChanges, stop: Stop, tag: bool, mark: Any
+    ) -> None:
+        self._ctx, self._sources, self._changes, self._stop, self._tag = ctx, sources, changes, stop, tag
+        self._weights: LaneWeights | None = None
+        self._ended = mark is not None and bool(mark["ended"])
+        self._empty_draws = 0 if mark is None else int(mark["drawn"]) - sources.given
+        """Draws that gave no item."""
+        self._last: Source | None = None
+        if changes.changing:
+            ctx.on_restore(lambda: changes.change_after_replay(lambda: self.drawn, self._end_block))
+
+    @property
+    def drawn(self) -> int:
+        return self._sources.given + self._empty_draws
+
+    def _end_block(self) -> None:
+        raise NotImplementedError
+
+    def _next_block(self, count: float) -> tuple[Any, int, float] | None:
+        """The weights, with 0 for sources that have ended, and for how many draws and up to which count they hold."""
+        sources, drawn = self._sources, self.drawn
+        sources.trim_log()
+        saved, until_draw = self._changes.at(drawn)
+        if self._weights is None or self._weights.saved is not saved:
+            self._weights = LaneWeights(saved, [source.name for source in sources.all], self._ctx.share.lanes)
+        now, until_count = self._weights.at(count)
+        now, later = now * sources.open, self._weights.later(count) * sources.open
+        wanted = (now > 0) | later.any(axis=0)
+        if self._stop == "cycle_until_all_exhausted":
+            wanted &= sources.in_first_pass
+        if not self._ended and not wanted.any():
+            # The end takes a draw, so that weights which change after it cannot undo it in a replay.
+            self._ended, self._empty_draws = True, self._empty_draws + 1
+        if self._ended:
+            self._last = None
+            sources.record_end()
+            return None
+        if not now.any():  # All that the schedule asks for now have ended, and ending here would lose the others.
+            now = next(row for row in later if row.any())
+        return now, min(_BLOCK, until_draw - drawn), until_count
+
+    def _exhausted(self, source: Source) -> None:
+        """The draw that found a source at its end is made again, among the sources that are left."""
+        self._sources.end_pass(source)
+        self._ended = self._stop == "first_exhausted"
+        if source.stream is None:
+            # With the same number, its share would go to its neighbours in the order of names.
+            self._empty_draws += 1
+        self._end_block()
+
+    def items(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def skip(self, n: int) -> int:
+        raise NotImplementedError
+
+    def mark(self) -> LazyMark:
+        return LazyMark(_spelled_out, self.drawn, self._ended, self._sources.mark())
+
+    def trace(self) -> Trace | None:
+        return None if self._last is None or self._last.stream is None else self._last.stream.trace()
+
+
+def _spelled_out(skip: int, drawn: int, ended: bool, sources: SourcesMark, total: Any = None, owed: Any = None) -> Any:
+    mark = {"drawn": drawn, "ended": ended, **sources.spelled_out(skip)}
+    if total is not None:
+        mark["total"] = total
+        for source, amount in zip(mark["sources"].values(), owed, strict=True):
+            source["owed"] = None if amount == -math.inf else float(amount)
+    return mark
+
+
+class RandomSampler(Sampler):
+    def __init__(self, key: int, *arguments: Any) -> None:
+        self._key = key
+        self._picks: list[Source] = []
+        """The coming draws, last first."""
+        super().__init__(*arguments)
+
+    def _end_block(self) -> None:
+        self._picks.clear()
+
+    def _draw_more(self) -> bool:
+        import numpy as np
+
+        given, drawn = self._sources.given, self.drawn
+        if (block := self._next_block(given)) is None:
+            return False
+        weights, draws, until_count = block
+        live = weights.nonzero()[0]
+        bounds = weights[live].cumsum()
+        numbers = np.arange(drawn, drawn + math.ceil(min(draws, until_count - given)))
+        spots = seeds.fractions(self._key, numbers[::-1]) * bounds[-1]
+        self._picks.extend(map(self._sources.all.__getitem__, live[bounds[:-1].searchsorted(spots, "right")].tolist()))
+        return True
+
+    def items(self) -> Iterator[Any]:
+        picks, tag, sources = self._picks, self._tag, self._sources
+        while picks or self._draw_more():
+            source = picks.pop()
+            if (item := next(source.items, _END)) is _END:
+                self._exhausted(source)
+                continue
+            sources.log.sources.append(source.index)
+            self._last = source
+            yield (source.name, item) if tag else item
+
+    def skip(self, n: int) -> int:
+        done = 0
+        while done < n and (self._picks or self._draw_more()):
+            source = self._picks.pop()
+            if source.stream is not None and source.stream.skip(1):
+                self._sources.log.sources.append(source.index)
+                done, self._last = done + 1, source
+            else:
+                self._exhausted(source)
+        return done
+
+
+class SizeSampler(Sampler):
+    """Takes each item from the source that is furthest behind its share.
+
+    An item adds to what every source is owed, by its share, and is taken off what its own source is owed. So no source
+    is ever ahead by more than one of its items.
+    """
+
+    def __init__(self, by: Callable[[Any], Any], mark: Any, *arguments: Any) -> None:
+        super().__init__(*arguments, mark)
+        self._by = by
+        self._total = 0 if mark is None else mark["total"] + 0
+        saved = {} if mark is None else {name: source["owed"] for name, source in mark["sources"].items()}
+        amounts = (saved.get(source.name) for source in self._sources.all)
+        self._owed: Any = [-math.inf if amount is None else float(amount) for amount in amounts]
+        """Minus infinity for a source that has no share now. It is replaced and never changed, so marks can hold it."""
+        self._shares: Any = None
+        self._draws_left, self._until_total = 0, 0.0
+
+    def _end_block(self) -> None:
+        self._draws_left = 0
+
+    def _begin_block(self) -> bool:
+        import numpy as np
+
+        if (block := self._next_block(self._total)) is None:
+            return False
+        weights, self._draws_left, self._until_total = block
+        shares, owed = weights / weights.cumsum()[-1], np.array(self._owed)
+        # A source starts with a trace of its share, so that among equals the largest goes first.
+        owed = np.where(shares > 0, np.where(owed == -math.inf, shares * 2.0**-30, owed), -math.inf)
+        self._shares, self._owed = (shares.tolist(), owed.tolist()) if len(owed) <= _FEW_SOURCES else (shares, owed)
+        return True
+
+    def items(self) -> Iterator[Any]:
+        sources, by, tag = self._sources, self._by, self._tag
+        everyone, few, empty_run = sources.all, len(sources.all) <= _FEW_SOURCES, 0
+        while (self._draws_left and self._total < self._until_total) or self._begin_block():
+            owed = self._owed
+            source = everyone[owed.index(max(owed)) if few else owed.argmax()]
+            if (item := next(source.items, _END)) is _END:
+                self._exhausted(source)
+                continue
+            self._last = source
+            try:
+                size = by(item)
+                if type(size) is not int or size < 0 or (by is len and isinstance(item, dict)):
+                    size = _checked_size(size, item, by)
+            except Exception as error:
+                raise blame(error, self._ctx.stage.label, self._place(source, item))  # noqa: B904 - it is chained
+            if size:
+                empty_run = 0
+            elif (empty_run := empty_run + 1) > MAX_EMPTY_RUN:
+                raise DataError(
+                    f"{self._ctx.stage.label} has had {MAX_EMPTY_RUN:,} items of size 0 in a row, up to "
+                    f"{self._place(source, item)}.\nFilter the empty items out, or check what `by` measures."
+                )
+            if few:
+                owed = [amount + share * size for amount, share in zip(owed, self._shares)]  # noqa: B905 - for speed
+            else:
+                owed = self._shares * float(size)
+                owed += self._owed
+            owed[source.index] -= size
+            self._owed, self._total, self._draws_left = owed, self._total + size, self._draws_left - 1
+            log = sources.log
+            log.sizes.append(size)
+            log.sources.append(source.index)
+            yield (source.name, item) if tag else item
+
+    def _place(self, source: Source, item: Any) -> str:
+        assert source.stream is not None
+        return f"{locate(source.stream.trace(), item)} of {source.name!r}"
+
+    def skip(self, n: int) -> int:
+        return drain(self.items(), n)  # Only an item can tell its size.
+
+    def mark(self) -> LazyMark:
+        return LazyMark(_spelled_out, self.drawn, self._ended, self._sources.mark(), self._total, self._owed)
+
+
+def _checked_size(size: Any, item: Any, by: Callable[[Any], Any]) -> float:
+    if by is len and isinstance(item, Mapping):
+        for name in ("input_ids", "tokens"):
+            if name in item:
+                return len(item[name])
+        raise TypeError(
+            f"by=len would count the fields of a dict, which has {list(item)} and neither 'input_ids' nor 'tokens'.\n"
+            "Pass a function that measures the right field."
+        )
+    if getattr(size, "shape", None) == ():
+        size = size.item()
+    if not isinstance(size, Real) or not 0 <= float(size) < math.inf:
+        raise ValueError(f"by must give a finite number of 0 or more, not {size!r:.60}.")
+    return int(size) if isinstance(size, int) else float(size)

@@ -1,0 +1,64 @@
+"""Which weights a mix had at each of its draws, when checkpoints were loaded with other ones.
+
+Later stages replay a mix from before the checkpoint, and must get what they got then. So weights that were changed with
+a checkpoint take effect where its replay ends, and the journal tells every later replay where that was.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from feedline.core.context import Context
+
+Moment: TypeAlias = list[int]
+"""The passes, and then the number of draws so far. A journal entry is a moment and the weights from then on."""
+
+
+class WeightChanges:
+    def __init__(self, ctx: Context, weights: Mapping[str, Any], resumed: bool) -> None:
+        self._ctx, self._weights, self._journal = ctx, dict(weights), ctx.journal
+        if not self._journal:
+            if resumed:
+                raise KeyError(f"journals: {ctx.stage.node}")
+            ctx.record([*ctx.passes, 0, self._weights])
+        if self.changing:
+            ctx.run.replay.forbid_read_ahead()
+
+    @property
+    def changing(self) -> bool:
+        return bool(self._journal[-1][-1] != self._weights)
+
+    def change_after_replay(self, drawn: Callable[[], int], changed: Callable[[], object]) -> None:
+        """Have the plan's weights take over. Call it among the restores, when it is known whether there is a replay."""
+        ctx = self._ctx
+        # A replay may go through several passes of a `cycle`, and each opens the mix again.
+        openings: list[Any] = ctx.run.shared.setdefault(("mix", id(self._journal)), [])
+        openings.append((lambda: [*ctx.passes, drawn()], changed))
+
+        def change() -> None:
+            if self.changing:
+                ctx.record([*max(moment() for moment, _ in openings), self._weights])
+                for _, tell in openings:
+                    tell()
+
+        if ctx.run.replay.active:
+            ctx.run.replay.afterwards(change)
+        else:
+            change()
+
+    def at(self, drawn: int) -> tuple[Mapping[str, Any], int]:
+        """The weights for the next draw, and the number of the first draw that they may not hold for."""
+        now: Moment = [*self._ctx.passes, drawn]
+        weights = self._journal[0][-1]
+        for *moment, later in self._journal[1:]:
+            if moment > now:
+                return weights, moment[-1] if moment[:-1] == now[:-1] else sys.maxsize
+            weights = later
+        return weights, sys.maxsize
+
+    def knew(self, name: str, drawn: int) -> bool:
+        """Whether a mark taken after `drawn` draws must hold a source, which is not so if that joined later."""
+        now: Moment = [*self._ctx.passes, drawn]
+        return name in self._journal[0][-1] or any(name in entry[-1] for entry in self._journal if entry[:-1] < now)
