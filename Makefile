@@ -58,6 +58,7 @@ endef
 	$(INSTALL) -r requirements/dev.txt
 	$(call torchdata-folder,0.9)
 	$(call torchdata-folder,0.11)
+	$(INSTALL) --upgrade --no-deps --target $(@D)/token-formats -r requirements/token-formats.txt
 	@touch $@
 
 .venv-bench/ready: pyproject.toml requirements/torch.txt requirements/bench.txt

@@ -13,7 +13,20 @@ LAYERS = [
     {"run"},
     {"pipe", "loader", "insight"},
     {"__init__"},
-    {"torch", "huggingface", "jax", "ray", "datapipes", "nodes", "dataloader2", "testing", "extend", "cli", "__main__"},
+    {
+        "torch",
+        "huggingface",
+        "jax",
+        "stateful_dataloader",
+        "ray",
+        "datapipes",
+        "nodes",
+        "dataloader2",
+        "testing",
+        "extend",
+        "cli",
+        "__main__",
+    },
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

@@ -24,8 +24,10 @@ from feedline.pipe.readers import (
     read_zip,
 )
 from feedline.pipe.sources import items
+from feedline.pipe.tokens import read_tokens
 from feedline.pipe.writing import write_shards
 from feedline.run.lanes.merge import merge_states
+from feedline.stages.text.causal_lm import causal_lm
 from feedline.workers.per_worker import per_worker
 
 __all__ = [
@@ -39,6 +41,7 @@ __all__ = [
     "Pipe",
     "StateError",
     "WorkerError",
+    "causal_lm",
     "decode_image",
     "download",
     "files",
@@ -55,6 +58,7 @@ __all__ = [
     "read_parquet",
     "read_tar",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
     "read_zip",
     "traverse",

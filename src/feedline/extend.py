@@ -1,18 +1,34 @@
-"""What it takes to write a stage of your own. The manual's page on that lists the parts that are stable."""
+"""What it takes to write a stage or a file format of your own. The manual lists the parts that are stable."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from feedline.core.backlog import Backlog
 from feedline.core.context import Context
 from feedline.core.stage import Stage, Unary
 from feedline.core.stream import Cursor
-from feedline.pipe import Pipe
+from feedline.io.formats.file_index import FileIndex, RandomFile, RecordBlock
+from feedline.io.formats.format import Block, Format
+from feedline.io.source import Source
+from feedline.pipe import Pipe, reading
 from feedline.pipe.base import stage_of
 
-__all__ = ["Backlog", "Context", "Cursor", "Unary", "attach"]
+__all__ = [
+    "Backlog",
+    "Block",
+    "Context",
+    "Cursor",
+    "FileIndex",
+    "Format",
+    "RandomFile",
+    "RecordBlock",
+    "Source",
+    "Unary",
+    "attach",
+    "read_files",
+]
 
 
 def attach(pipe: Pipe[Any], kind: Callable[..., Stage], *args: Any, **kwargs: Any) -> Pipe[Any]:
@@ -31,3 +47,21 @@ def attach(pipe: Pipe[Any], kind: Callable[..., Stage], *args: Any, **kwargs: An
     if stage.name == Stage.name:
         raise TypeError(f"{type(stage).__name__} needs a name for checkpoints.\nSet the class attribute `name`.")
     return Pipe(stage)
+
+
+def read_files(name: str, paths: reading.Paths, format: Format, **options: Unpack[reading.ReadOptions]) -> Pipe[Any]:
+    """The records of files in a format of your own. Messages and checkpoints call the reader `name`.
+
+    >>> class Pairs(Format):
+    ...     def parse(self, source, offset):
+    ...         source.move_to(offset)
+    ...         while source.peek(1):
+    ...             yield source.stream.tell(), source.read_exactly(2)
+    >>> from pathlib import Path
+    >>> _ = Path("a.pairs").write_bytes(b"abcd")
+    >>> list(read_files("read_pairs", "a.pairs", Pairs()))
+    [b'ab', b'cd']
+    """
+    if not isinstance(format, Format):
+        raise TypeError(f"format must be an instance of a subclass of Format, not {format!r}.")
+    return reading.read_files(name, paths, format, options)

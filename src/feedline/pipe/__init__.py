@@ -8,6 +8,7 @@ from feedline.core.stage import WHOLE
 from feedline.pipe.base import T_co, exact_length
 from feedline.pipe.batching import Batching
 from feedline.pipe.branching import Branching
+from feedline.pipe.bucketing import Bucketing
 from feedline.pipe.caching import Caching
 from feedline.pipe.decoding import Decoding
 from feedline.pipe.devices import Devices
@@ -16,6 +17,7 @@ from feedline.pipe.looking import Looking
 from feedline.pipe.mapping import Mapping
 from feedline.pipe.merging import Merging
 from feedline.pipe.ordering import Ordering
+from feedline.pipe.text import Text
 
 __all__ = ["Pipe"]
 
@@ -31,6 +33,8 @@ class Pipe(
     Looking[T_co],
     Decoding[T_co],
     Caching[T_co],
+    Text[T_co],
+    Bucketing[T_co],
 ):
     """A plan for a stream of items. It is a value: each method gives a new pipe, and each pass gives the same stream.
 

@@ -27,8 +27,10 @@ class RayWorkers:
     RayWorkers(8, num_cpus=2)
     """
 
+    runs_lanes = True
+
     def __init__(self, size: int, *, startup_timeout: float = 600, **actor_options: Any) -> None:
-        self._size = checks.positive("size", size)
+        self.size = checks.positive("size", size)
         self._startup_timeout = checks.seconds("startup_timeout", startup_timeout)
         for name in _OWN_OPTIONS:
             if name in actor_options:
@@ -39,14 +41,15 @@ class RayWorkers:
         """Make the pool. `Loader` calls this."""
         if not require("ray", "ray", "RayWorkers").is_initialized():
             raise WorkerError("RayWorkers needs a Ray cluster.\nCall ray.init() first, to start one or to join one.")
-        return _RayPool(self._size, timeout, self._startup_timeout, {"num_cpus": 1, **self._options})
+        return _RayPool(self.size, timeout, self._startup_timeout, {"num_cpus": 1, **self._options})
 
     def __repr__(self) -> str:
-        return f"RayWorkers({self._size}{''.join(f', {name}={value!r}' for name, value in self._options.items())})"
+        return f"RayWorkers({self.size}{''.join(f', {name}={value!r}' for name, value in self._options.items())})"
 
 
 class _RayPool(RemotePool):
     handover = 1e-3
+    same_machine = False
 
     def __init__(self, size: int, timeout: float | None, startup_timeout: float, options: dict[str, Any]) -> None:
         super().__init__(size)

@@ -7,12 +7,20 @@ from dataclasses import dataclass, replace
 
 from feedline.core.buffers import BufferSpec
 from feedline.core.indices import Indices
-from feedline.core.stage import WHOLE, Stage, Trait, anywhere, input_names, transparent
+from feedline.core.stage import WHOLE, Stage, Trait, anywhere, input_names, rewrite, transparent
+from feedline.run.hosting.lane import HostedLane
+from feedline.run.hosting.placing import host_lanes
 from feedline.run.lanes import Layout
+from feedline.run.lanes.equal_steps import EqualSteps
+from feedline.run.lanes.round_robin import LaneRoundRobin
+from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.fusing import place
 from feedline.stages.branching.junction import Junction
 from feedline.stages.reuse import Reuse
 from feedline.workers.placement import Placement
+
+WORKER_PREFETCH = BufferSpec(16, max_bytes=64 * 2**20)
+"""The default of a loader with workers."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,24 @@ def compile_plan(
     plan: Stage, layout: Layout, workers: Placement | None = None, prefetch: BufferSpec | None = None
 ) -> Compiled:
     named = name_nodes(plan)
-    root = place(lower(layout.arrange(named)), workers)
-    if prefetch is not None:
+    root = place(host_lanes(lower(layout.arrange(named)), workers, len(layout.own_lanes)), workers)
+    if prefetch == WORKER_PREFETCH and _workers_read_ahead(root):
+        root = rewrite(
+            root, lambda stage: replace(stage, prefetch=prefetch) if isinstance(stage, HostedLane) else stage
+        )
+    elif prefetch is not None:
         root = layout.prefetching(root, prefetch)
     _refuse_global_seeds_on_threads(root, False, set())
     return Compiled(named, root, layout)
+
+
+def _workers_read_ahead(root: Stage) -> bool:
+    """Whether this process has nothing to do for an item but to receive it, so that a thread would only cost time."""
+    if isinstance(root, FusedMap):
+        return root.batch is None and all(isinstance(stage, Indices) for stage in root.inputs)
+    while isinstance(root, EqualSteps | LaneRoundRobin):
+        root = root.source
+    return isinstance(root, HostedLane)
 
 
 def name_nodes(plan: Stage) -> Stage:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.buffers import BufferSpec, size_of
+from feedline.core.buffers import BufferSpec
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import reading
 from feedline.core.marks import Position
-from feedline.core.read_ahead import ReadAheadChunk, may_read_ahead
+from feedline.core.read_ahead import ReadAheadChunk
+from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
 from feedline.core.stage import OneToOne, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
@@ -30,7 +30,7 @@ class Prefetch(OneToOne):
 
     @property
     def traits(self) -> Trait:
-        return Trait.TRANSPARENT | Trait.ITEMWISE | Trait.BACKGROUND | Trait.PORTABLE
+        return Trait.TRANSPARENT | Trait.ITEMWISE | Trait.BACKGROUND
 
     @property
     def label(self) -> str:
@@ -45,36 +45,44 @@ class Prefetch(OneToOne):
 
 
 class _Reader:
-    """Each item travels with the position after it, so the consumer's position is known however far ahead this is."""
+    """The thread queues each item by itself, so that none waits for a slow one that comes after it."""
 
     def __init__(self, stream: Stream, spec: BufferSpec) -> None:
         self._input = stream
         self._max_items, self._max_bytes = spec.buffer_size or sys.maxsize, spec.max_bytes
-        self.held: deque[tuple[ReadAheadChunk, int]] = deque()
-        self._nbytes = 0
+        self._queue = ReadAheadQueue[QueuedChunk]()
         # A condition's own `with` is Python code, where a KeyboardInterrupt would leave the lock held.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
-        self._reached: tuple[Position, Trace] | None = None
-        """Where the consumer stands, when the input is ahead of it."""
+        self._front: Position
+        """Where the input stands. Like `_before_queue`, it is set before the thread reads."""
+        self._before_queue: tuple[Position, Trace] | None = None
+        """Where the consumer stands until it takes from the queue."""
         self._crash: BaseException | None = None
         self._waiting = self._demanded = self._congested = False
         self._pulling = self._paused = self._stopped = self._exhausted = self._ended = self._abandoned = False
 
     def position(self) -> Position:
-        return self._input.position() if self._reached is None else self._reached[0]
+        if self._before_queue is None:
+            return self._input.position()
+        return (self._queue.current and self._queue.position()) or self._before_queue[0]
 
     def trace(self) -> Trace:
-        return self._input.trace() if self._reached is None else self._reached[1]
+        return self._input.trace() if self._before_queue is None else self._queue.trace() or self._before_queue[1]
+
+    def _note_input(self) -> None:
+        self._front, self._queue.current = self._input.position(), None
+        self._before_queue = self._front, self._input.trace()
 
     def _should_pull(self) -> bool:
+        queue = self._queue
         if self._paused:
             return False
-        if self._waiting and not self.held:
+        if self._waiting and not queue.chunks:
             return True
-        full = len(self.held) >= self._max_items or (self._max_bytes is not None and self._nbytes >= self._max_bytes)
-        return not full and not self._congested and may_read_ahead(self._input)
+        full = queue.size >= self._max_items or (self._max_bytes is not None and queue.nbytes >= self._max_bytes)
+        return not full and not self._congested and self._input.ctx.run.replay.allows_read_ahead
 
     def _read(self) -> None:
         changed = self._changed
@@ -84,15 +92,13 @@ class _Reader:
                     changed.wait_for(lambda: self._stopped or self._should_pull())
                     if self._stopped:
                         return
-                    self._pulling, demanded = True, self._waiting and self._demanded and not self.held
-                chunk = ReadAheadChunk(self._input, 1, demanded=demanded)
-                size = size_of(chunk.items) if self._max_bytes else 0
+                    self._pulling, demanded = True, self._waiting and self._demanded and not self._queue.chunks
+                ahead = ReadAheadChunk(self._input, 1, demanded=demanded, max_bytes=self._max_bytes)
                 with self._lock:
-                    self.held.append((chunk, size))
-                    self._nbytes += size
-                    self._pulling, self._congested, self._exhausted = False, chunk.congested, chunk.after is None
+                    self._queue.append(QueuedChunk.as_read(ahead, self._front))
+                    self._front = ahead.after or self._front
+                    self._pulling, self._congested, self._exhausted = False, ahead.congested, ahead.after is None
                     changed.notify_all()
-                del chunk
         except BaseException as error:
             self._crash = error
         finally:
@@ -102,38 +108,32 @@ class _Reader:
             if self._abandoned:
                 self._input.close()
 
-    def _next(self) -> ReadAheadChunk:
-        if self._thread is None:
-            self._reached = self._input.position(), self._input.trace()
-            self._thread = threading.Thread(target=self._read, name="feedline prefetch", daemon=True)
-            self._thread.start()
-        with self._lock:
-            if not self.held:
-                self._waiting, self._demanded, self._paused = True, not reading.ahead, False
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self.held or self._stopped or self._exhausted)
-                self._waiting = False
-            if self._stopped or not self.held:
-                raise self._crash or FeedlineError("The run was closed while it was being read.")
-            chunk, size = self.held.popleft()
-            self._nbytes -= size
-            self._changed.notify_all()
-        return chunk
-
     def _take(self) -> list[Any]:
         """The next item in a list, or an empty list at the end."""
         if self._ended:
             return []
-        chunk = self._next()
-        if chunk.effects:
-            chunk.reach(0)
-        if chunk.congested:
+        queue = self._queue
+        if self._thread is None:
+            self._note_input()
+            self._thread = threading.Thread(target=self._read, name="feedline prefetch", daemon=True)
+            self._thread.start()
+        with self._lock:
+            if not queue.chunks:
+                self._waiting, self._demanded, self._paused = True, not reading.ahead, False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: queue.chunks or self._stopped or self._exhausted)
+                self._waiting = False
+            if self._stopped or not queue.chunks:
+                raise self._crash or FeedlineError("The run was closed while it was being read.")
+        found = list(queue.run()) if queue.chunks[0].size else []
+        with self._lock:
+            chunk = queue.pop()
+            self._changed.notify_all()
+        if chunk.ahead.congested:
             reading.congested = True
-        if chunk.error is not None:
-            raise chunk.error
-        assert self._reached is not None
-        self._reached, self._ended = (chunk.after or chunk.at_end or self._reached[0], chunk.traces[0]), chunk.ended
-        return chunk.items
+        queue.finish(chunk)
+        self._ended = not found
+        return found
 
     def items(self) -> Iterator[Any]:
         while found := self._take():
@@ -147,13 +147,13 @@ class _Reader:
             self._changed.wait_for(lambda: not self._pulling or self._stopped)
         try:
             done = 0
-            while done < n and (self.held or self._exhausted or self._stopped):
+            while done < n and (self._queue.chunks or self._exhausted or self._stopped):
                 if not self._take():
                     return done
                 done += 1
             if done < n:
                 done += self._input.skip(n - done)
-                self._reached = self._input.position(), self._input.trace()
+                self._note_input()
             return done
         finally:
             with self._lock:
@@ -172,7 +172,7 @@ class _Reader:
         thread = self._thread
         if thread is not None and thread.is_alive() and thread is not threading.current_thread():
             thread.join(_JOIN_SECONDS)
-        self.held.clear()
+        self._queue.clear()
         # A thread that is stuck in a user's function cannot be stopped. It closes the input when it comes back.
         self._abandoned = True
         if thread is None or not thread.is_alive():

@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from feedline.workers import definitions
+from feedline.workers.by_name import reduce_by_name
 from feedline.workers.stacks import Stack
 
 #: A smaller array is cheaper to copy than to map.
@@ -27,14 +28,15 @@ def _aligned(offset: int) -> int:
 class Parcel:
     """A pickled value. Laid out, it is a table of sizes, the pickle, and each large array at an aligned offset.
 
-    `classes` are those that the receiver must have been sent beforehand.
+    `classes` are those that the receiver must have been sent beforehand. For a receiver on the `same_machine`, what is
+    mapped from a file goes by that file's name.
     """
 
-    def __init__(self, value: Any, *, reply: bool) -> None:
+    def __init__(self, value: Any, *, reply: bool, same_machine: bool = False) -> None:
         self._pieces: list[Any] = []
         self._arrays: list[Any] = []
         self.classes: dict[bytes, type] = {}
-        _ValuePickler(self, self._arrays, None if reply else self.classes).dump(value)
+        _ValuePickler(self, self._arrays, None if reply else self.classes, same_machine).dump(value)
         sizes = [sum(map(len, self._pieces)), *(array.nbytes for array in self._arrays)]
         self._pieces.insert(0, struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes))
         self.nbytes = len(self._pieces[0]) + sizes[0]
@@ -86,10 +88,10 @@ def dumps_reply(value: Any) -> bytes:
     return file.getvalue()
 
 
-def dumps_definition(value: Any) -> bytes:
+def dumps_definition(value: Any, *, same_machine: bool = False) -> bytes:
     """Pickle a job's function or a class, with all that a fresh interpreter cannot import."""
     file = io.BytesIO()
-    pickler = _DefinitionPickler(file)
+    pickler = _DefinitionPickler(file, same_machine)
     pickler.dump(value)
     pickler.dump([(definitions.enrol(kind), kind) for kind in pickler.classes])
     return file.getvalue()
@@ -103,11 +105,14 @@ def loads_definition(data: bytes | bytearray | memoryview) -> Any:
 
 
 class _DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, same_machine: bool) -> None:
         super().__init__(file, protocol=5)
+        self._same_machine = same_machine
         self.classes: list[type] = []
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._same_machine and (by_name := reduce_by_name(obj)) is not NotImplemented:
+            return by_name
         if type(obj) is CodeType:
             # cloudpickle would drop the file's name, and tracebacks would not show the user's own lines.
             return marshal.loads, (marshal.dumps(obj),)
@@ -121,17 +126,22 @@ class _DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, arrays: list[Any] | None, classes: dict[bytes, type] | None) -> None:
+    def __init__(
+        self, file: Any, arrays: list[Any] | None, classes: dict[bytes, type] | None, same_machine: bool = False
+    ) -> None:
         # Each large array leaves an empty, writable buffer in the pickle, where the receiver puts its view.
         placeholders: dict[int, pickle.PickleBuffer] = {}
         super().__init__(file, protocol=5, buffer_callback=lambda buffer: id(buffer) not in placeholders)
         self._placeholders = placeholders
         self._arrays = arrays
         self._classes = classes
+        self._same_machine = same_machine
         self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
         self._tensor = getattr(sys.modules.get("torch"), "Tensor", None)
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._same_machine and (by_name := reduce_by_name(obj)) is not NotImplemented:
+            return by_name
         kind = type(obj)
         if kind is self._ndarray:
             return self._reduce_array(obj)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from feedline.core import checks
 from feedline.workers.cpus import usable_cpus
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 StartMethod = Literal["spawn", "fork"]
 Size = int | Literal["auto"] | None
 
-DEFAULT_MAX_BYTES = 1 << 30
+MaxBytes = int | Literal["auto"] | None
+
+DEFAULT_MAX_BYTES: MaxBytes = "auto"
+BYTES_PER_WORKER = 256 * 2**20
 
 _FIRST_AUTO_SIZE = 4
 
@@ -38,6 +41,8 @@ class Threads:
 class Processes:
     size: Size
     start_method: StartMethod = "spawn"
+
+    runs_lanes = True
 
     def create(self, timeout: float | None) -> Pool:
         from feedline.workers.processes import ProcessPool
@@ -62,7 +67,7 @@ class Placement:
     spec: PoolSpec
     scheduled_tasks: int | None = None
     """The most items in flight. With `None`, a few chunks for each worker."""
-    max_bytes: int = DEFAULT_MAX_BYTES
+    max_bytes: int | None = None
     """The most bytes in flight."""
 
     def tuner(self, pool: Pool) -> Tuner | None:
@@ -94,15 +99,25 @@ def own_pool(
 
 
 def loader_pool(
-    workers: int | Literal["auto"] | PoolSpec, start_method: StartMethod, max_bytes: int
+    workers: int | Literal["auto"] | PoolSpec, start_method: StartMethod, max_bytes: MaxBytes
 ) -> Placement | None:
     """Check a loader's `workers`. `None` means that there are none."""
     checks.one_of("start_method", start_method, ("spawn", "fork"))
-    max_bytes = checks.positive("max_bytes", max_bytes)
+    if max_bytes is not None and not _is_auto("max_bytes", max_bytes):
+        max_bytes = checks.positive("max_bytes", max_bytes)
     if hasattr(workers, "create"):
-        return Placement(workers, max_bytes=max_bytes)  # type: ignore[arg-type]
-    size: Size = "auto" if _is_auto("workers", workers) else checks.non_negative("workers", workers)
-    return Placement(Processes(size, start_method), max_bytes=max_bytes) if size else None
+        spec: Any = workers
+    elif size := "auto" if _is_auto("workers", workers) else checks.non_negative("workers", workers):
+        spec = Processes(cast(Size, size), start_method)
+    else:
+        return None
+    return Placement(spec, max_bytes=BYTES_PER_WORKER * most_workers(spec) if max_bytes == "auto" else max_bytes)
+
+
+def most_workers(spec: PoolSpec) -> int:
+    """How many workers a pool can come to have. Unless its recipe says, that is the usable CPUs."""
+    size = getattr(spec, "size", None)
+    return size if isinstance(size, int) else usable_cpus()
 
 
 def _is_auto(name: str, value: object) -> bool:

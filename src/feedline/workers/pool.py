@@ -128,6 +128,6 @@ class Pool(Protocol):
 
 @runtime_checkable
 class PoolSpec(Protocol):
-    """A recipe for a pool, as `Loader(workers=)` takes it."""
+    """A recipe for a pool, as `Loader(workers=)` takes it. With a true `runs_lanes` it makes a `RemotePool`."""
 
     def create(self, timeout: float | None) -> Pool: ...

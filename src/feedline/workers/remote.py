@@ -24,6 +24,8 @@ class RemotePool(abc.ABC):
 
     remote = True
     handover = 300e-6
+    #: Such workers see the caller's files, and their beacons outlast them. Others keep one only for a `suspect` task.
+    same_machine = True
 
     def __init__(self, size: int, initializer: Job | None = None, *, inherits: bool = False) -> None:
         self.size = checks.positive("size", size)
@@ -47,7 +49,7 @@ class RemotePool(abc.ABC):
         with self._lock:
             for job in filter(None, (self._initializer, *jobs)):
                 if job not in self._by_job:
-                    data = b"" if self._inherits else pack_job(job)
+                    data = b"" if self._inherits else pack_job(job, same_machine=self.same_machine)
                     shipment = Shipment(len(self._shipments) + 1, job, data, job is self._initializer)
                     self._shipments.append(shipment)
                     self._by_job[job] = shipment
@@ -75,7 +77,7 @@ class RemotePool(abc.ABC):
             task.cancel()
             return task
         try:
-            task.payload = Parcel(payload, reply=False)
+            task.payload = Parcel(payload, reply=False, same_machine=self.same_machine)
             task.nbytes = task.payload.nbytes
             task.classes = {token: self._definition(token, kind) for token, kind in task.payload.classes.items()}
         except Exception as error:

@@ -17,6 +17,7 @@ _ADVICE = (
 def _error(label: str, problem: str, cause: BaseException) -> WorkerError:
     error = WorkerError(f"{label} {problem}: {type(cause).__name__}: {cause}\n{_ADVICE}")
     error.__cause__ = cause
+    vars(error)["in_transit"] = True
     return error
 
 
@@ -37,14 +38,16 @@ def _loading(label: str) -> None:
     _announced[:] = [label]
 
 
-def pack_job(job: Job) -> bytes:
+def pack_job(job: Job, *, same_machine: bool = False) -> bytes:
     """Pickle the parts in turn, and then the function, which only refers back to them."""
     try:
-        return dumps_definition([*((_Part(label), part) for label, part in job.parts), _Part(job.label), job.fn])
+        return dumps_definition(
+            [*((_Part(label), part) for label, part in job.parts), _Part(job.label), job.fn], same_machine=same_machine
+        )
     except Exception as error:
         for label, part in job.parts:
             try:
-                dumps_definition(part)
+                dumps_definition(part, same_machine=same_machine)
             except Exception as cause:
                 raise _error(label, "cannot be sent to a worker", cause) from cause
         raise _error(job.label, "cannot be sent to a worker", error) from error

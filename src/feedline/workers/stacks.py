@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 _WORTH_IT = 256 * 1024
@@ -29,15 +30,15 @@ class Stack:
 
 def deferring(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Let `collate` leave a `Stack` in its result. Only for a result that is pickled before anything looks at it."""
+    return partial(_collate_deferring, collate)
 
-    def call(batch: Any) -> Any:
-        _thread.deferring = True
-        try:
-            return collate(batch)
-        finally:
-            _thread.deferring = False
 
-    return call
+def _collate_deferring(collate: Callable[[Any], Any], batch: Any) -> Any:
+    _thread.deferring = True
+    try:
+        return collate(batch)
+    finally:
+        _thread.deferring = False
 
 
 def deferred_stack(rows: Sequence[Any], as_tensor: bool) -> Stack | None:

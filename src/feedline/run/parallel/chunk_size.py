@@ -10,7 +10,7 @@ LONGEST_CHUNK_SECONDS = 0.5
 HANDOVER_SHARE = 0.03
 """How much of the caller's time hand-overs may take. One caller serves all workers, so more need longer chunks."""
 CHUNK_BYTES = 4 * 2**20
-CHUNK_ITEMS = 1024
+CHUNK_ITEMS = 16_384
 
 _TRIVIAL_SECONDS = 5e-6
 _TRIVIAL_STREAK = 512

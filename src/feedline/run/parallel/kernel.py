@@ -21,7 +21,7 @@ class Work(NamedTuple):
     items: list[Any]
     numbers: list[int]
     members: list[list[int]] | None
-    """When the items are batches, the numbers of the items in each."""
+    """When the items are batches, the numbers of their members. Any further members have been mapped already."""
     keys: Sequence[int]
     """For each step, the key of its random numbers."""
     steps: int
@@ -69,33 +69,39 @@ class Kernel:
             step.prepare()
 
     @cached_property
-    def _calls(self) -> _Calls:
+    def calls(self) -> Calls:
         return [(index, step, step.call) for index, step in enumerate(self.steps)]
 
     @cached_property
     def _is_one_map(self) -> bool:
-        step = self.steps[0]
-        return len(self.steps) == 1 and not (step.random or step.filters or step.expands)
+        return len(self.steps) == 1 and is_plain(self.steps[0])
 
     def __call__(self, work: Work, beacon: MutableSequence[int]) -> list[Any]:
-        calls = self._calls[: work.steps]
+        calls = self.calls[: work.steps]
         if work.pickled and calls and isinstance(calls[-1][2], Collate):
             calls[-1] = (*calls[-1][:2], deferring(calls[-1][2]))
         if self._is_one_map and calls and work.members is None:
             return _map(calls[0][2], work, beacon)
-        each, whole = calls[: self.batch_at], calls[self.batch_at :]
+        batch_at = 0 if work.members is None else self.batch_at
+        each, whole = calls[:batch_at], calls[batch_at:]
         results = work.results
         for element, item in enumerate(work.items):
             beacon[0] = element
             if work.members is not None:
                 item = _through_batch(each, item, work.members[element], work.keys, beacon)
             if type(item) is not Halt:
-                item = _through(whole, item, work.numbers[element], work.keys, beacon)
+                beacon[2] = work.numbers[element]
+                item = through(whole, item, work.numbers[element], work.keys, beacon)
             results.append(item)
         return results
 
 
-_Calls = list[tuple[int, Step, Callable[..., Any]]]
+Calls = list[tuple[int, Step, Callable[..., Any]]]
+
+
+def is_plain(step: Step) -> bool:
+    """Whether a step's result is just that of its function."""
+    return not (step.random or step.filters or step.expands)
 
 
 def _map(call: Callable[..., Any], work: Work, beacon: MutableSequence[int]) -> list[Any]:
@@ -112,21 +118,24 @@ def _map(call: Callable[..., Any], work: Work, beacon: MutableSequence[int]) -> 
 
 
 def _through_batch(
-    calls: _Calls, batch: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int]
+    calls: Calls, batch: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int]
 ) -> Any:
     results: list[Any] = []
-    for item, number in zip(batch, numbers, strict=True):
-        result = _through(calls, item, number, keys, beacon)
+    for item, number in zip(batch, numbers, strict=False):
+        beacon[2] = number
+        result = through(calls, item, number, keys, beacon)
         if type(result) is Halt:
             return result._replace(member=len(results))
         results.append(result)
-    return results
+    return results + batch[len(results) :]
 
 
-def _through(calls: _Calls, item: Any, number: int, keys: Sequence[int], beacon: MutableSequence[int]) -> Any:
-    beacon[2] = number
+def through(
+    calls: Calls, item: Any, number: int, keys: Sequence[int], beacon: MutableSequence[int], first_step: int = 0
+) -> Any:
+    """One item's result, or its `Halt`. The beacon shows each step's index, counted from `first_step`."""
     for index, step, call in calls:
-        beacon[1] = index
+        beacon[1] = first_step + index
         try:
             result = call(item) if step.random is None else step.call_randomly(item, keys[index], number)
             if step.filters:

@@ -1,128 +1,159 @@
-"""The ordered, bounded window between a stream and a pool."""
+"""Keeps a pool busy with a stream's next items, and hands on the results in order.
+
+The window reads its input ahead in chunks, and sends each to the pool at once. It is bounded in chunks, in items and in
+bytes. What is done with a chunk is up to a `ChunkRunner`.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import Any, Protocol
 
 from feedline.core.errors import FeedlineError
 from feedline.core.events import reading
 from feedline.core.marks import Position
-from feedline.core.read_ahead import ReadAheadChunk, may_read_ahead
+from feedline.core.read_ahead import ReadAheadChunk
+from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
-from feedline.run.parallel.chunk_size import ChunkSizer
+from feedline.run.parallel.chunk_size import CHUNK_BYTES, ChunkSizer
+from feedline.workers.placement import Placement
 from feedline.workers.pool import Cancelled, Lost, Pool, Ticket
-from feedline.workers.tuning import Tuner
 
 CHUNKS_PER_WORKER = 3
 
-_CLOSED = "The run was closed while it was being read."
+CLOSED = "The run was closed while it was being read."
 
 
 class ChunkRunner(Protocol):
-    """The work that a window has done, which it knows nothing about."""
+    """Runs one chunk of items on a pool. `Window` decides when to send a chunk; this decides what is done with it."""
 
     most_per_chunk: int
+    ran_dry: bool
+    """Whether `call_here` has met the end of its stream."""
 
     @property
     def pool(self) -> Pool: ...
 
     @property
-    def tuner(self) -> Tuner | None: ...
+    def wants_pool(self) -> bool:
+        """Whether the next items are worth sending. If not, they go to `call_here`."""
 
-    def send(self, items: list[Any], traces: list[Trace], end: int, made: list[Any]) -> Ticket:
+    def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
+        """The results for `n` items, or for as many as are not worth sending, each made here when it is asked for."""
+
+    def send(self, items: list[Any], traces: Sequence[Trace], end: int, made: list[Any]) -> Ticket:
         """Submit some items. `end` is the stream's count after the last, and `made` gathers the results."""
 
-    def receive(self, results: list[Any], items: list[Any], traces: list[Trace]) -> list[Any]: ...
+    def observe(self, items: int, ticket: Ticket, waited: float) -> None:
+        """Take note of what a chunk cost, and for how long the consumer waited for it."""
+
+    def receive(self, results: list[Any], items: list[Any], traces: Sequence[Trace]) -> bool:
+        """Put the results into their final form, in place. Return whether they have to go through `checked`."""
+
+    def checked(self, results: Iterator[Any]) -> Iterator[Any]: ...
 
     def explain(self, lost: Lost, item: Any, trace: Trace) -> Exception: ...
 
 
-class _Chunk:
-    __slots__ = ("ahead", "before", "given", "made", "results", "sent_from", "singly", "ticket")
+class _SentChunk(QueuedChunk):
+    __slots__ = ("made", "needs_check", "sent_from", "singly", "ticket")
 
     def __init__(self, ahead: ReadAheadChunk, before: Position) -> None:
-        self.ahead, self.before = ahead, before
-        self.given = self.sent_from = 0
+        super().__init__(ahead, before)
+        self.ticket: Ticket | None = None
+        self.sent_from = 0
         self.made: list[Any] = []
         """The results so far, on a pool in this process. There an item is never sent twice: the function may have
         changed it in place."""
         self.singly = False
         """Its items go one at a time, to find the one that a failure of the whole was due to."""
-        self.ticket: Ticket | None = None
-        self.results: deque[Any] = deque()
+        self.needs_check = False
 
 
 class Window:
-    def __init__(self, stream: Stream, runner: ChunkRunner, scheduled_tasks: int | None) -> None:
-        self._input, self._errand = stream, runner
-        self._limit = scheduled_tasks or sys.maxsize
-        self._chunks: deque[_Chunk] = deque()
-        self._current: _Chunk | None = None
-        """The chunk that the last output came from, unless the input stands where the consumer does."""
-        self._next_start: Position | None = None
-        self._sizer = ChunkSizer(runner.most_per_chunk, self._limit)
-        self._in_flight = 0
-        self._exhausted = self._congested = self._stopped = False
+    def __init__(self, stream: Stream, runner: ChunkRunner, placement: Placement) -> None:
+        self._input, self._runner = stream, runner
+        self._max_items = placement.scheduled_tasks or sys.maxsize
+        self._max_bytes = placement.max_bytes or sys.maxsize
+        self._windows: set[Window] = stream.ctx.run.shared.setdefault((placement, Window), set())
+        """Those of the run that have chunks on this pool. They share its limit in bytes."""
+        self._queue = ReadAheadQueue[_SentChunk]()
+        self._front: Position | None = None
+        """Where the input stands, if that is known without asking it."""
+        self._sizer = ChunkSizer(runner.most_per_chunk, self._max_items)
+        self._sent = 0
+        self._bytes_each = 0.0
+        """What an item weighed last, on its way to the pool or back."""
+        self._input_ended = False
+        """Whether the input has given its last item, or has failed."""
+        self._congested = self._stopped = False
 
     @property
     def given(self) -> int:
         """The number of outputs since the start of the pass."""
-        if (chunk := self._current) is None:
+        if (chunk := self._queue.current) is None:
             return self.position().count
         return chunk.before.count + chunk.given
 
     def position(self) -> Position:
-        if (chunk := self._current) is None:
-            return self._chunks[0].before if self._chunks else self._input.position()
-        at_end = None if self._chunks else chunk.ahead.at_end
-        return at_end or chunk.ahead.position(chunk.given) or chunk.before
+        return self._queue.position() or self._input.position()
 
     def trace(self) -> Trace:
-        if (chunk := self._current) is None:
-            return self._input.trace()
-        return chunk.ahead.traces[chunk.given - 1 if self._chunks or not self._exhausted else -1]
+        return self._queue.trace() or self._input.trace()
+
+    def _has_room(self, size: int) -> bool:
+        queue, pool = self._queue, self._runner.pool
+        if queue.size + size > self._max_items:
+            return False
+        if self._max_items == sys.maxsize and len(queue.chunks) >= CHUNKS_PER_WORKER * pool.size:
+            return False
+        # Until a result has shown how large results are, one chunk for each worker is all that can be risked.
+        if pool.remote and not self._bytes_each and len(queue.chunks) >= pool.size:
+            return False
+        each = max(self._bytes_each, queue.nbytes / max(1, queue.size))
+        return (queue.size + size) * each <= self._max_bytes / max(1, len(self._windows))
 
     def _fill(self) -> None:
-        chunks, pool = self._chunks, self._errand.pool
+        chunks, replay = self._queue.chunks, self._input.ctx.run.replay
+        self._windows.add(self)
         added = 0
-        while not self._exhausted:
-            size = self._sizer.size
+        while not self._input_ended:
+            # The first results say little about the items after them, so a full window of single items comes first.
+            size = self._sizer.size if self._sent >= CHUNKS_PER_WORKER * self._runner.pool.size else 1
+            may_read_ahead = replay.allows_read_ahead and not self._congested
             if chunks:
-                if self._in_flight + size > self._limit:
-                    return
-                enough = self._limit == sys.maxsize and len(chunks) >= CHUNKS_PER_WORKER * pool.size
                 # With a slow input, a result that is ready should not wait for the whole window to fill.
                 ready = added >= 2 and chunks[0].ticket is not None and chunks[0].ticket.done()
-                if enough or ready or self._congested or not may_read_ahead(self._input):
+                if ready or not (may_read_ahead and self._runner.wants_pool and self._has_room(size)):
                     return
-            elif self._congested or not may_read_ahead(self._input):
-                size = 1
-            before = self._next_start or self._input.position()
-            ahead = ReadAheadChunk(self._input, size, demanded=not chunks and not reading.ahead)
-            self._next_start, self._exhausted, self._congested = ahead.after, ahead.after is None, ahead.congested
-            chunk = _Chunk(ahead, before)
-            chunks.append(chunk)
-            self._in_flight += len(ahead.items)
+            before = self._front or self._input.position()
+            ahead = ReadAheadChunk(
+                self._input,
+                size if may_read_ahead else 1,
+                demanded=not chunks and not reading.ahead,
+                # Threads are given no copy, and weighing would cost more than their hand-over.
+                max_bytes=min(CHUNK_BYTES, self._max_bytes) if self._runner.pool.remote else None,
+            )
+            self._front, self._input_ended, self._congested = ahead.after, ahead.after is None, ahead.congested
+            self._queue.append(chunk := _SentChunk(ahead, before))
             self._send(chunk)
-            added += 1
+            added, self._sent = added + 1, self._sent + 1
 
-    def _send(self, chunk: _Chunk) -> None:
-        ahead, start = chunk.ahead, chunk.given
+    def _send(self, chunk: _SentChunk) -> None:
+        ahead, start = chunk.ahead, chunk.filled
         chunk.ticket, chunk.sent_from, chunk.made = None, start, []
-        if start < len(ahead.items):
-            end = start + 1 if chunk.singly else len(ahead.items)
+        if start < chunk.size:
+            end = start + 1 if chunk.singly else chunk.size
             items, traces = ahead.items[start:end], ahead.traces[start:end]
-            chunk.ticket = self._errand.send(items, traces, chunk.before.count + end, chunk.made)
+            chunk.ticket = self._runner.send(items, traces, chunk.before.count + end, chunk.made)
         if self._stopped:
-            raise FeedlineError(_CLOSED)
+            raise FeedlineError(CLOSED)
 
-    def _receive(self, chunk: _Chunk) -> None:
-        if chunk.ticket is None and not chunk.results:
+    def _receive(self, chunk: _SentChunk) -> None:
+        if chunk.ticket is None and not chunk.values:
             self._send(chunk)
         while (ticket := chunk.ticket) is not None:
             began = perf_counter()
@@ -131,95 +162,85 @@ class Window:
             except Lost as lost:
                 self._salvage(chunk, lost)
             except Cancelled:
-                raise FeedlineError(_CLOSED) from None
+                raise FeedlineError(CLOSED) from None
             else:
-                self._sizer.observe(len(results), ticket, self._errand.pool)
-                if (tuner := self._errand.tuner) is not None:
-                    tuner.observe(len(results), ticket.seconds, perf_counter() - began)
+                self._bytes_each = ticket.nbytes / len(results)
+                self._sizer.observe(len(results), ticket, self._runner.pool)
+                self._runner.observe(len(results), ticket, perf_counter() - began)
                 self._accept(chunk, results)
 
-    def _accept(self, chunk: _Chunk, results: list[Any]) -> None:
-        ahead, start = chunk.ahead, chunk.given
+    def _accept(self, chunk: _SentChunk, results: list[Any]) -> None:
+        start = chunk.filled
         chunk.ticket, chunk.made = None, []
         wanted = results[start - chunk.sent_from :]
-        chunk.results.extend(self._errand.receive(wanted, ahead.items[start:], ahead.traces[start:]))
+        chunk.needs_check = self._runner.receive(wanted, chunk.ahead.items[start:], chunk.ahead.traces[start:])
+        chunk.fill(wanted)
 
-    def _salvage(self, chunk: _Chunk, lost: Lost) -> None:
+    def _salvage(self, chunk: _SentChunk, lost: Lost) -> None:
         """Cut a chunk off at the item to blame. Those before it are as good as they would be with no workers."""
-        ahead, remote = chunk.ahead, self._errand.pool.remote
+        ahead = chunk.ahead
         at = chunk.sent_from + (lost.element or 0)
-        if lost.element is None and not (lost.timed_out or chunk.singly) and len(ahead.items) - at > 1:
+        if lost.element is None and not (lost.timed_out or chunk.singly) and chunk.size - at > 1:
             chunk.singly = True
         elif chunk.sent_from + len(chunk.made) >= chunk.given:  # otherwise a skipped item is to blame
             at = max(at, chunk.given)
-            ahead.error = self._errand.explain(lost, ahead.items[at], ahead.traces[at])
-            ahead.after = None
-            self._in_flight -= len(ahead.items) - at
-            del ahead.items[at:]
-            if not remote:
+            ahead.error, ahead.after = self._runner.explain(lost, ahead.items[at], ahead.traces[at]), None
+            self._queue.size -= chunk.size - at
+            chunk.size = at
+            if not self._runner.pool.remote:
                 self._accept(chunk, chunk.made[: at - chunk.sent_from])
                 return
         self._send(chunk)
 
-    def _finish(self, chunk: _Chunk) -> None:
-        """Take a chunk whose items have all been given out of the window, and meet what came after them."""
-        self._chunks.popleft()
-        self._in_flight -= len(chunk.ahead.items)
-        if chunk.ahead.after is None:
-            chunk.ahead.reach(chunk.given)
-            if chunk.ahead.error is not None:
-                raise chunk.ahead.error
-            self._current = chunk
+    def _finish_first(self) -> None:
+        chunk = self._queue.pop()
+        chunk.ahead.items.clear()
+        self._queue.finish(chunk)
 
-    def items(self) -> Iterator[Any]:
-        chunks = self._chunks
+    def runs(self) -> Iterator[Iterator[Any]]:
+        """The results, as a sequence of iterators."""
+        queue = self._queue
         while True:
-            if chunks and chunks[0].given == len(chunks[0].ahead.items):
-                self._finish(chunks[0])
-                continue
-            self._fill()
-            if not chunks:
+            if self._stopped:
+                raise FeedlineError(CLOSED)
+            if queue.spent:
+                self._finish_first()
+            elif not queue.chunks and self._input_ended:
                 return
-            chunk = chunks[0]
-            self._receive(chunk)
-            results, effects = chunk.results, chunk.ahead.effects
-            while results:
-                if effects:
-                    chunk.ahead.reach(chunk.given)
-                chunk.given += 1
-                self._current = chunk
-                yield results.popleft()
+            elif not queue.chunks and not self._runner.wants_pool:
+                queue.current = self._front = None
+                yield self._runner.call_here(self._input, None)
+                self._input_ended = self._runner.ran_dry
+            else:
+                self._fill()
+                self._receive(chunk := queue.chunks[0])
+                if chunk.values:
+                    yield self._runner.checked(queue.run()) if chunk.needs_check else queue.run()
 
     def skip(self, n: int) -> int:
-        done = 0
-        while done < n and self._chunks:
-            chunk = self._chunks[0]
-            if chunk.given == len(chunk.ahead.items):
-                self._finish(chunk)
+        queue, done = self._queue, 0
+        while done < n and queue.chunks:
+            if queue.spent:
+                self._finish_first()
                 continue
-            for _ in range(min(n - done, len(chunk.ahead.items) - chunk.given)):
-                chunk.ahead.reach(chunk.given)
-                chunk.given += 1
-                done += 1
-                if chunk.results:
-                    chunk.results.popleft()
-            self._current = chunk
-            if chunk.ticket is not None and (self._errand.pool.remote or chunk.given == len(chunk.ahead.items)):
+            chunk = queue.chunks[0]
+            done += queue.pass_over(n - done)
+            if chunk.ticket is not None and (self._runner.pool.remote or queue.spent):
                 # Sent again without the skipped items, any of which might be one that hangs or kills its worker.
                 chunk.ticket.cancel()
                 self._send(chunk)
-        if done < n and not self._exhausted:
+        if done < n and not self._input_ended:
             done += self._input.skip(n - done)
-            self._current = self._next_start = None
+            queue.current = self._front = None
         return done
 
     def interrupt(self) -> None:
         self._stopped = True
-        for chunk in list(self._chunks):
+        for chunk in list(self._queue.chunks):
             if (ticket := chunk.ticket) is not None:
                 ticket.cancel()
 
     def close(self) -> None:
         self.interrupt()
-        for chunk in self._chunks:
-            chunk.results.clear()
+        self._queue.clear()
+        self._windows.discard(self)

@@ -1,0 +1,104 @@
+"""What the trainer's process and a host say to each other about one lane."""
+
+from __future__ import annotations
+
+import pickle
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from feedline.core.marks import Position
+from feedline.core.run_state import Journals
+from feedline.core.stage import Share
+from feedline.core.traces import Trace
+from feedline.workers.failures import Caught
+from feedline.workers.pool import Lost
+
+
+class Opening(NamedTuple):
+    """All that a host needs to open a lane where the trainer stands in it."""
+
+    seed: int
+    epoch: int
+    timeout: float | None
+    marks_every_item: bool
+    journals: Journals
+    lane: int
+    lanes: int
+    share: Share
+    passes: tuple[int, ...]
+    readings: tuple[str, ...]
+    position: Any
+    """As a checkpoint holds it, or `None` for the start."""
+    fatal: Lost | None
+
+
+class Request(NamedTuple):
+    key: int
+    """Names one opening of a lane."""
+    serial: int
+    """Counts that opening's requests. A host that finds one missing has lost the lane, and answers `None`."""
+    opening: Opening | None = None
+    skip: int = 0
+    """Items to pass over. With 0 the request is for items, until their work or their size reaches the limits below."""
+    seconds: float = 0.0
+    max_bytes: int = 0
+    spacing: int = 1
+    """The items from one position to the next."""
+
+
+CLOSE = -1
+"""The serial of a request that closes the lane."""
+
+Event = tuple[Any, ...]
+"""A kind and its arguments: something that happened beside an item, and has to happen again in the trainer."""
+
+
+class Piece(NamedTuple):
+    """Items that were read together. A piece with an `error`, or that has `ended`, is the lane's last."""
+
+    items: list[Any]
+    traces: list[Trace]
+    events: dict[int, list[Event]]
+    nbytes: int
+    count: int
+    skip: int
+    """With `count`, the position after the piece. Its mark is in `Reply.marks`."""
+    ended: bool = False
+    error: Caught | None = None
+
+
+class Reply(NamedTuple):
+    pieces: list[Piece]
+    marks: bytes
+    """A pickled list with each piece's mark. It stays pickled unless a state is saved there."""
+    skipped: int
+    restarts: int
+    """How many workers of the host's own pool have been replaced since its last reply."""
+
+
+class Marks:
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    @cached_property
+    def loaded(self) -> list[Any]:
+        marks: list[Any] = pickle.loads(self._pickled)
+        return marks
+
+
+class LazyPosition(Position):
+    """A position whose mark is unpickled only when someone looks at it."""
+
+    __slots__ = ("_index", "_marks")
+
+    def __init__(self, count: int, skip: int, marks: Marks, index: int) -> None:
+        self.count, self.skip, self._marks, self._index = count, skip, marks, index
+
+    @property
+    def mark(self) -> Any:  # type: ignore[override]
+        return self._marks.loaded[self._index]
+
+    def at(self, count: int) -> Position:
+        if count == self.count:
+            return self
+        return LazyPosition(count, self.skip + count - self.count, self._marks, self._index)
