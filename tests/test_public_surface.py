@@ -12,12 +12,14 @@ from tests.testing.cases import CASES
 
 EXPORTS = {
     "feedline": """
-        BufferSpec DEFAULT_BUFFER DataError FeedlineError Loader NetworkError Pipe StateError UNBOUNDED_BUFFER
-        WorkerError causal_lm decode_image download files items merge_states mix per_worker profile read_bytes
-        read_csv read_json read_jsonl read_lines read_parquet read_tar read_tfrecord read_tokens read_webdataset
-        read_zip traverse write_shards
+        BufferSpec DEFAULT_BUFFER DataError FeedlineError Loader NetworkError Origin Pipe StateError UNBOUNDED_BUFFER
+        WorkerError causal_lm center_crop decode_audio decode_image decode_video download files image_folder items
+        merge_states mix normalize per_worker profile random_resized_crop read_bytes read_csv read_json read_jsonl
+        read_lines read_parquet read_tar read_tfrecord read_tokens read_webdataset read_zip traverse write_shards
     """,
-    "feedline.extend": "Backlog Block Context Cursor FileIndex Format RandomFile RecordBlock Source Unary attach read_files",
+    "feedline.extend": """
+        Backlog Block Context Cursor FileIndex Format RandomFile RecordBlock Source Unary attach read_files
+    """,
     "feedline.testing": "check_pipe",
 }
 

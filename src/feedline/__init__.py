@@ -2,13 +2,18 @@
 
 from feedline.core.buffers import DEFAULT_BUFFER, UNBOUNDED_BUFFER, BufferSpec
 from feedline.core.errors import DataError, FeedlineError, StateError, WorkerError
+from feedline.core.origins import Origin
 from feedline.insight.profile import profile
-from feedline.io.images import decode_image
+from feedline.io.audio import decode_audio
+from feedline.io.images import center_crop, decode_image, random_resized_crop
+from feedline.io.normalizing import normalize
 from feedline.io.remote import NetworkError
+from feedline.io.video import decode_video
 from feedline.loader import Loader
 from feedline.pipe import Pipe
 from feedline.pipe.branching import traverse
 from feedline.pipe.download import download
+from feedline.pipe.image_folder import image_folder
 from feedline.pipe.merging import mix
 from feedline.pipe.readers import (
     files,
@@ -38,18 +43,25 @@ __all__ = [
     "FeedlineError",
     "Loader",
     "NetworkError",
+    "Origin",
     "Pipe",
     "StateError",
     "WorkerError",
     "causal_lm",
+    "center_crop",
+    "decode_audio",
     "decode_image",
+    "decode_video",
     "download",
     "files",
+    "image_folder",
     "items",
     "merge_states",
     "mix",
+    "normalize",
     "per_worker",
     "profile",
+    "random_resized_crop",
     "read_bytes",
     "read_csv",
     "read_json",

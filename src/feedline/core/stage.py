@@ -91,6 +91,12 @@ class Trait(enum.Flag):
     """Passing over its outputs only passes over its input's, and computes nothing."""
     USER_SOURCE = enum.auto()
     """It iterates an object of the user's, which may ask torch which worker it runs in."""
+    SAME_ITEMS = enum.auto()
+    """It gives each of its input's items once, unchanged, in some order."""
+    VARIES_BY_EPOCH = enum.auto()
+    """It is a source that may give other items, or another order, in another epoch."""
+    SHARED = enum.auto()
+    """Its readers share one opening of it, as the branches of a fork do."""
     NAMES_INPUTS = enum.auto()
     """It has `names`, one for each input."""
 

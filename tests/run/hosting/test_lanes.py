@@ -240,7 +240,8 @@ def test_a_host_that_is_stuck_in_a_closed_pass_does_not_hold_up_the_next(tmp_pat
         return n
 
     with hosted(fl.items(range(40)).shuffle(buffer_size=1).map(once).batch(10), workers=1) as loader:
-        next(iter(loader))
+        next(run := iter(loader))
         while not (tmp_path / "hung").exists():
             time.sleep(0.01)
+        run.close()
         assert [n for batch in loader for n in batch] == list(range(40))
