@@ -30,6 +30,7 @@ from feedline.pipe.readers import (
 )
 from feedline.pipe.sources import items
 from feedline.pipe.tokens import read_tokens
+from feedline.pipe.weights import schedule
 from feedline.pipe.writing import write_shards
 from feedline.run.lanes.merge import merge_states
 from feedline.stages.text.causal_lm import causal_lm
@@ -73,6 +74,7 @@ __all__ = [
     "read_tokens",
     "read_webdataset",
     "read_zip",
+    "schedule",
     "traverse",
     "write_shards",
 ]

@@ -91,8 +91,8 @@ class Trait(enum.Flag):
     """Passing over its outputs only passes over its input's, and computes nothing."""
     USER_SOURCE = enum.auto()
     """It iterates an object of the user's, which may ask torch which worker it runs in."""
-    SAME_ITEMS = enum.auto()
-    """It gives each of its input's items once, unchanged, in some order."""
+    ONE_FOR_ONE = enum.auto()
+    """It gives exactly one output for each input item. Only their order, if anything, is up to chance."""
     VARIES_BY_EPOCH = enum.auto()
     """It is a source that may give other items, or another order, in another epoch."""
     SHARED = enum.auto()

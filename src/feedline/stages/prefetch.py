@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.core import events
 from feedline.core.buffers import BufferSpec
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
-from feedline.core.events import reading
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
@@ -119,7 +119,7 @@ class _Reader:
             self._thread.start()
         with self._lock:
             if not queue.chunks:
-                self._waiting, self._demanded, self._paused = True, not reading.ahead, False
+                self._waiting, self._demanded, self._paused = True, events.demanded(), False
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: queue.chunks or self._stopped or self._exhausted)
                 self._waiting = False
@@ -130,7 +130,7 @@ class _Reader:
             chunk = queue.pop()
             self._changed.notify_all()
         if chunk.ahead.congested:
-            reading.congested = True
+            events.stop_reading_ahead()
         queue.finish(chunk)
         self._ended = not found
         return found

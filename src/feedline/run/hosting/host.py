@@ -84,6 +84,8 @@ class _Lane:
                 chunk.reach(index)
                 events.setdefault(index, []).extend(self.take_events())
             position = chunk.after or chunk.at_end
+            if position is not None:
+                self.ctx.run.trim_journals(position)
             count, skip = (position.count, position.skip) if position else (0, 0)
             error = None if chunk.error is None else Caught(chunk.error)
             yield Piece(chunk.items, chunk.traces, events, chunk.nbytes, count, skip, chunk.ended, error), position

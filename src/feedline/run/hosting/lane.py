@@ -29,7 +29,7 @@ from feedline.core.traces import Trace
 from feedline.io.remote import NetworkError
 from feedline.run.hosting.assignment import Assignment
 from feedline.run.hosting.connection import Connection
-from feedline.run.hosting.messages import Event, LazyPosition, Marks, Opening, Piece, Reply
+from feedline.run.hosting.messages import Event, Marks, Opening, Piece, Reply
 from feedline.run.hosting.portable import LeftBehind
 from feedline.run.parallel.fusing import start_pools
 from feedline.run.parallel.runner import start_pool
@@ -181,7 +181,7 @@ class _Reader:
     def trace(self) -> Trace:
         if self._local is not None:
             return self._local.trace()
-        return self._queue.trace() or self._trace_before_queue or (self._before_queue.count - 1, None)
+        return self._queue.trace() or self._trace_before_queue or (self._before_queue.count - 1, None, None)
 
     def runs(self) -> Iterator[Iterator[Any]]:
         queue = self._queue
@@ -229,7 +229,7 @@ class _Reader:
             return self._give_up(caught.restore())
         marks = Marks(reply.marks)
         for index, piece in enumerate(reply.pieces):
-            after = LazyPosition(piece.count, piece.skip, marks, index)
+            after = marks.position(piece, index)
             effects = {at: [self._effect(event) for event in events] for at, events in piece.events.items()}
             self._queue.append(QueuedChunk.as_read(received := _Received(piece, after, effects), self._front))
             self._front, self._last_piece = received.after or self._front, received.after is None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from feedline.core.marks import Position
+from feedline.core.marks import CheckedPosition, LazyMark, Position
 from feedline.core.run_state import Journals
 from feedline.core.stage import Share
 from feedline.core.traces import Trace
@@ -57,7 +58,7 @@ class Piece(NamedTuple):
     """Items that were read together. A piece with an `error`, or that has `ended`, is the lane's last."""
 
     items: list[Any]
-    traces: list[Trace]
+    traces: Sequence[Trace]
     events: dict[int, list[Event]]
     nbytes: int
     count: int
@@ -77,28 +78,20 @@ class Reply(NamedTuple):
 
 
 class Marks:
+    """A reply's marks, which are unpickled only if a state is saved at one of them."""
+
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled
 
     @cached_property
-    def loaded(self) -> list[Any]:
+    def _loaded(self) -> list[Any]:
         marks: list[Any] = pickle.loads(self._pickled)
         return marks
 
+    def position(self, piece: Piece, index: int) -> Position:
+        position = Position(piece.count, piece.skip, LazyMark(self._mark, index))
+        return CheckedPosition(position, piece.traces[-1]) if piece.skip and piece.traces else position
 
-class LazyPosition(Position):
-    """A position whose mark is unpickled only when someone looks at it."""
-
-    __slots__ = ("_index", "_marks")
-
-    def __init__(self, count: int, skip: int, marks: Marks, index: int) -> None:
-        self.count, self.skip, self._marks, self._index = count, skip, marks, index
-
-    @property
-    def mark(self) -> Any:  # type: ignore[override]
-        return self._marks.loaded[self._index]
-
-    def at(self, count: int) -> Position:
-        if count == self.count:
-            return self
-        return LazyPosition(count, self.skip + count - self.count, self._marks, self._index)
+    def _mark(self, skip: int, index: int) -> Any:
+        mark = self._loaded[index]
+        return mark.compute(skip, *mark.arguments) if isinstance(mark, LazyMark) else mark

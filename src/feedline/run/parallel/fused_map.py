@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.lineage import Batches
 from feedline.core.stage import Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.run.parallel.batches import BatchReader
@@ -117,5 +118,7 @@ class _Batches(Batch):
     runner: KernelRunner
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        reader = BatchReader(ctx, ctx.open(self.source, mark), self.runner, self.n, self.drop_last)
-        return Cursor(reader.batches(), reader.position, reader.skip, reader.trace)
+        stream = ctx.open(self.source, mark)
+        reader = BatchReader(ctx, stream, self.runner, self.n, self.drop_last)
+        lineage = Batches(stream, self.n, 0 if mark is None else int(mark["count"]))
+        return Cursor(reader.batches(), reader.position, reader.skip, reader.trace, lineage)

@@ -19,7 +19,7 @@ _MOST_BYTES = 128 * 2**20
 
 class Work(NamedTuple):
     items: list[Any]
-    numbers: list[int]
+    numbers: Sequence[int]
     members: list[list[int]] | None
     """When the items are batches, the numbers of their members. Any further members have been mapped already."""
     keys: Sequence[int]

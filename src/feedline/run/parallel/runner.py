@@ -11,7 +11,7 @@ from feedline.core.context import Context
 from feedline.core.errors import WorkerError
 from feedline.core.run_state import RunState
 from feedline.core.stream import Stream
-from feedline.core.traces import Trace, blame, locate
+from feedline.core.traces import Trace, blame, locate, numbers_of
 from feedline.run.parallel.chunk_size import CHUNK_ITEMS
 from feedline.run.parallel.kernel import AsyncKernel, Halt, Kernel, Work
 from feedline.run.parallel.window import Window
@@ -97,7 +97,7 @@ class KernelRunner:
         if self._batched:
             members = [[trace[0] for trace in batch.traces] for batch in items]
             items = list(map(list, items))
-        numbers, steps = [trace[0] for trace in traces], self._steps_needed(end)
+        numbers, steps = numbers_of(traces), self._steps_needed(end)
         return self.pool.submit(self._job, Work(items, numbers, members, self._keys, steps, made, self.pool.remote))
 
     def observe(self, items: int, ticket: Ticket, waited: float) -> None:

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from feedline.core.errors import FeedlineError
-from feedline.core.events import reading
+from feedline.core.events import demanded
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
@@ -133,7 +133,7 @@ class Window:
             ahead = ReadAheadChunk(
                 self._input,
                 size if may_read_ahead else 1,
-                demanded=not chunks and not reading.ahead,
+                demanded=not chunks and demanded(),
                 # Threads are given no copy, and weighing would cost more than their hand-over.
                 max_bytes=min(CHUNK_BYTES, self._max_bytes) if self._runner.pool.remote else None,
             )
