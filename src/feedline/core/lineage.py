@@ -18,11 +18,15 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from operator import itemgetter
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from feedline.core.errors import DataError
 from feedline.core.origins import Origin, unknown
+from feedline.core.run_state import RunState
 
 if TYPE_CHECKING:
+    from feedline.core.context import Context
     from feedline.core.stream import Stream
     from feedline.core.traces import Traces
 
@@ -50,8 +54,10 @@ class Lineage:
         self.count: Callable[[], int] = int
         """The stream's number of outputs."""
         self.consumer: Lineage | None = None
+        self.reach = 1
+        """This many of the last outputs stay in the log, whatever the consumer says."""
         self.kept_from = sys.maxsize
-        """The outputs from this one on stay in the log, whatever the consumer says."""
+        """So do all outputs from this one on."""
         self.observed: Callable[[int], list[Origin]] | None = None
         """On a replay, answers in place of the log that the stage does not keep."""
 
@@ -77,7 +83,7 @@ class Lineage:
 
     def wanted(self) -> int:
         """The first output that anyone may still ask about."""
-        last = min(self.count() - 1, self.kept_from)
+        last = min(self.count() - self.reach, self.kept_from)
         return last if self.consumer is None else min(last, self.consumer.needs(self))
 
     def needs(self, source: Lineage) -> int:
@@ -87,6 +93,38 @@ class Lineage:
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels in traces, and means nothing in another process."""
         return type(None), ()
+
+
+class Counted(Lineage):
+    """For a source that only iterates. A record is known by its number, and is read again by iterating up to it."""
+
+    logs = True
+
+    def __init__(self, ctx: Context) -> None:
+        super().__init__()
+        self._ctx = ctx
+
+    def origins(self, output: int) -> list[Origin]:
+        return [Origin(self, output)]
+
+    def path(self, key: int) -> None:
+        return None
+
+    place = path
+
+    def index(self, key: int) -> int:
+        return key
+
+    def read(self, key: int) -> Any:
+        live = self._ctx
+        ctx = type(live)(RunState(live.run.seed, live.run.epoch), live.stage, live.lane, live.share, live.passes, live.lanes)
+        try:
+            for record in islice(ctx.open(live.stage).items, key, None):
+                return record
+        finally:
+            ctx.close()
+            ctx.run.resources.close()
+        raise DataError(f"{live.stage.label} no longer has a record {key:,}.\nIt must give the same records each time.")
 
 
 class Through(Lineage):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import chain, compress, islice, repeat
 from typing import TYPE_CHECKING, Any
 
-from feedline.core.lineage import Lineage, Through
+from feedline.core.lineage import Counted, Lineage, Through
 from feedline.core.marks import CheckedPosition, Position
 from feedline.core.stage import Trait
 from feedline.core.traces import FilePlace, Trace
@@ -73,6 +73,7 @@ class Stream:
         self.ctx = ctx
         self.held: Container[int] | None = None
         """If a backlog reads this stream, the numbers of the outputs that it holds."""
+        self.has_marks = cursor.mark is not None
         self._cursor = cursor
         self._own = iter(cursor.items)
         # `compress` takes a ticket only after an item has come, so the tickets left count the items at C speed.
@@ -87,8 +88,7 @@ class Stream:
                 setattr(self, name, getattr(cursor.stream, name))
         else:
             self.items = compress(self._own, tickets)
-            inputs = ctx.streams if self._transparent and cursor.lineage is None else ()
-            self.lineage = cursor.lineage or (Through(inputs[0]) if len(inputs) == 1 else Lineage())
+            self.lineage = cursor.lineage or _plain_lineage(ctx, self._transparent)
             self.lineage.begin(self.count)
             if cursor.trace is not None and Trait.KEEPS_NUMBERS in traits:
                 self.trace = cursor.trace  # type: ignore[method-assign, assignment]
@@ -130,6 +130,13 @@ class Stream:
                 close()
         finally:
             self.ctx.close()
+
+
+def _plain_lineage(ctx: Context, transparent: bool) -> Lineage:
+    """What is known of a stage that says nothing of its lineage."""
+    if transparent:
+        return Through(inputs[0]) if len(inputs := ctx.streams) == 1 else Lineage()
+    return Lineage() if ctx.stage.inputs else Counted(ctx)
 
 
 def fused(items: Iterable[Any]) -> Iterator[Any]:
