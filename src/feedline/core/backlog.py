@@ -224,7 +224,7 @@ class Backlog:
         self._take_copy()
 
 
-class Remainder:
+class ShortBacklog:
     """A backlog for a stage that hands most items on at once, and holds at most the last one that it read.
 
     The stage reads `input.items` itself, calls `note` now and then, and says what it holds only when it takes a mark.

@@ -117,7 +117,9 @@ class Counted(Lineage):
 
     def read(self, key: int) -> Any:
         live = self._ctx
-        ctx = type(live)(RunState(live.run.seed, live.run.epoch), live.stage, live.lane, live.share, live.passes, live.lanes)
+        ctx = type(live)(
+            RunState(live.run.seed, live.run.epoch), live.stage, live.lane, live.share, live.passes, live.lanes
+        )
         try:
             for record in islice(ctx.open(live.stage).items, key, None):
                 return record

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
-from feedline.core.backlog import MAX_AGE, Backlog, Remainder
+from feedline.core.backlog import MAX_AGE, Backlog, ShortBacklog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
@@ -73,27 +73,27 @@ class _Cutter:
 
     def __init__(self, stage: Pack, rows: Rows, ctx: Context, mark: Any) -> None:
         self._stage, self._rows = stage, rows
-        self._remainder = Remainder(ctx, stage.source, None if mark is None else mark["backlog"])
+        self._backlog = ShortBacklog(ctx, stage.source, None if mark is None else mark["backlog"])
         self._used = 0 if mark is None else int(mark["used"])
         """How many tokens of the sequence that has been cut are in rows already."""
         self._cut_length: int | None = None if mark is None else mark.get("cut_length")
         self._restored: list[Tokens] = []
         self._row_start = 0
         """The index of the first sequence in the row that is being filled."""
-        self._lineage = Segments(self._remainder.input, lambda: self._row_start)
+        self._lineage = Segments(self._backlog.input, lambda: self._row_start)
         if mark is not None:
             ctx.on_restore(self._restore)
 
     def cursor(self) -> Cursor:
-        return Cursor(self._items(), self._mark, trace=self._remainder.trace, lineage=self._lineage)
+        return Cursor(self._items(), self._mark, trace=self._backlog.trace, lineage=self._lineage)
 
     def _mark(self) -> dict[str, Any]:
-        mark = {"backlog": self._remainder.mark(holding=self._used > 0), "used": self._used}
+        mark = {"backlog": self._backlog.mark(holding=self._used > 0), "used": self._used}
         return mark | {"cut_length": self._cut_length} if self._used else mark
 
     def _restore(self) -> None:
-        stream = self._remainder.input
-        self._restored = [self._stage.tokens(self._rows, item, stream) for item in self._remainder.restored]
+        stream = self._backlog.input
+        self._restored = [self._stage.tokens(self._rows, item, stream) for item in self._backlog.restored]
         length = sum(map(len, self._restored))
         if self._used and (length <= self._used or self._cut_length not in (None, length)):
             change = "shorter" if length <= self._used or length < (self._cut_length or 0) else "longer"
@@ -103,9 +103,9 @@ class _Cutter:
     def _items(self) -> Iterator[dict[str, Any]]:
         from numpy import ndarray
 
-        stage, rows, remainder, log = self._stage, self._rows, self._remainder, self._lineage.append
-        stream, row_length = remainder.input, stage.row_length
-        remainder.note()
+        stage, rows, backlog, log = self._stage, self._rows, self._backlog, self._lineage.append
+        stream, row_length = backlog.input, stage.row_length
+        backlog.note()
         rows_between_positions = rows_left = max(1, _TOKENS_BETWEEN_POSITIONS // row_length)
         segments: list[Tokens] = []
         indices: list[int] = []
@@ -115,7 +115,7 @@ class _Cutter:
         start = first_token = self._used
         restored, self._restored = self._restored, []
         first = stream.count() - len(restored)
-        for index, tokens in enumerate(chain(restored, () if remainder.ended else stream.items), first):
+        for index, tokens in enumerate(chain(restored, () if backlog.ended else stream.items), first):
             ready = type(tokens) is ndarray and tokens.dtype is rows.ready_dtype and tokens.ndim == 1
             if not ready and index >= first + len(restored):
                 tokens = stage.tokens(rows, tokens, stream)
@@ -130,15 +130,15 @@ class _Cutter:
                 log((indices, lengths, first_token))
                 yield rows.row(segments, lengths, 0)
                 segments, indices, lengths, room, first_token = [], [], [], row_length, start
-                if not (rows_left := rows_left - 1) or index >= remainder.due:
-                    remainder.note()
+                if not (rows_left := rows_left - 1) or index >= backlog.due:
+                    backlog.note()
                     rows_left = rows_between_positions
             if left:
                 segments.append(tokens[start:] if start else tokens)
                 indices.append(index)
                 lengths.append(left)
                 room, start = room - left, 0
-        self._used, remainder.ended = 0, True
+        self._used, backlog.ended = 0, True
         if segments:
             log((indices, lengths, first_token))
             yield rows.row(segments, lengths, room)
