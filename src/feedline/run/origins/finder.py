@@ -18,11 +18,6 @@ from feedline.run.lanes.round_robin import ABSENT, LaneRoundRobin
 from feedline.run.origins.observer import OriginObserver
 from feedline.workers.global_seeds import preserved_globals
 
-NO_ITEM = (
-    "origins() describes the item that was last handed over, and this pass has given none yet.\n"
-    "Read an item, or advance(1), first."
-)
-
 _MOST_FOLLOWED = 64
 """A replay that is no more items behind than this catches up. Otherwise a new one is restored."""
 
@@ -32,16 +27,18 @@ _END = object()
 
 
 class OriginFinder:
-    """Answers for one pass. A replay stays open until the pass ends, so that asking at every step restores once."""
+    """A replay stays open until the live pass ends, so that asking at every step costs one restore in all."""
 
-    def __init__(self, plan: Stage, driver: Driver) -> None:
-        self._plan, self.driver = plan, driver
+    def __init__(self, plan: Stage) -> None:
+        self._plan = plan
         self._replay: _Replay | None = None
 
-    def last(self) -> list[Origin]:
-        driver = self.driver
-        if not driver.moved:
-            raise FeedlineError(NO_ITEM)
+    def of_last_item(self, driver: Driver | None) -> list[Origin]:
+        if driver is None or not driver.moved:
+            raise FeedlineError(
+                "origins() describes the item that was last handed over, and this pass has given none yet.\n"
+                "Read an item, or advance(1), first."
+            )
         found = unknown() if driver.lineage is None else driver.lineage.origins(driver.count - 1)
         for origin in found:
             if not origin.exact:
@@ -52,7 +49,7 @@ class OriginFinder:
             return found  # An input cannot repeat itself, so a replay would take items from the live run.
         try:
             with preserved_globals():
-                return self._replayed()
+                return self._replayed(driver)
         except FeedlineError as error:
             self._close()
             why = str(error).partition("\n")[0]
@@ -65,8 +62,8 @@ class OriginFinder:
             if driver.closed:
                 self._close()
 
-    def _replayed(self) -> list[Origin]:
-        driver, replay = self.driver, self._replay
+    def _replayed(self, driver: Driver) -> list[Origin]:
+        replay = self._replay
         # A replay knows the skips that were in the journal when it began. It must not meet others, and judge them anew.
         if replay is None or replay.skips != driver.run.skips or driver.count - replay.count > _MOST_FOLLOWED:
             self._close()
