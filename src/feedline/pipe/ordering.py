@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, UNBOUNDED_BUFFER, BufferSize, buffer_spec
 from feedline.core.stage import ENDLESS, WHOLE, Stage
+from feedline.io.indexing.block_shuffle import block_shuffle
 from feedline.pipe.base import PipeBase, T_co
 from feedline.stages.cycle import Cycle
 from feedline.stages.prefetch import Prefetch
@@ -26,6 +27,7 @@ class Ordering(PipeBase[T_co]):
         *,
         seed: int | None = None,
         checkpoint: Literal["positions", "items"] = "positions",
+        blocks: int | None = None,
     ) -> Pipe[T_co]:
         """Yield the items in a random order, which is another in each epoch and each pass of a `cycle`.
 
@@ -38,10 +40,16 @@ class Ordering(PipeBase[T_co]):
             seed: Takes the place of the loader's seed. Shuffles of one length with the same seed move items alike.
             checkpoint: With `"positions"` a resume fills the buffer again by re-reading about four times its length.
                 With `"items"` the state holds the buffer, which serves an input that cannot repeat itself.
+            blocks: For an indexed reader: permute its blocks (row groups, Arrow batches, or else files), and then the
+                records within each window of this many blocks. So each block is read once, and only a window is held.
         """
         spec = buffer_spec(buffer_size)
         seed = None if seed is None else checks.integer("seed", seed)
         checks.one_of("checkpoint", checkpoint, ("positions", "items"))
+        if blocks is not None:
+            if buffer_size is not DEFAULT_BUFFER or checkpoint != "positions":
+                raise ValueError("shuffle(blocks=) has no buffer.\nLeave out buffer_size and checkpoint.")
+            return self._of(block_shuffle(self._stage, seed, checks.positive("blocks", blocks)))
         if self._stage.indexed and (buffer_size is DEFAULT_BUFFER or spec == UNBOUNDED_BUFFER):
             return self._of(Permute(self._stage, seed))
         if buffer_size is DEFAULT_BUFFER:

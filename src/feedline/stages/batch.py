@@ -25,7 +25,7 @@ class Batch(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE
+        return Trait.PORTABLE | Trait.SKIPS_BY_INDEX
 
     @property
     def label(self) -> str:

@@ -23,7 +23,7 @@ BALANCED = 100
 class Flatten(Unary):
     depth: int = 1
     """Levels to take apart; -1 for all nested lists."""
-    title: str = "unbatch()"
+    title: str = "flatmap()"
     total: Callable[[], int | None] | None = None
     """The number of outputs that the user has promised."""
 
@@ -59,14 +59,14 @@ class Flatten(Unary):
 
     def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         """The parts of each item."""
-        if self.title != "unbatch()":
-            return items
-        return (item if type(item) is list and self.depth == 1 else _unbatched(item, self.depth) for item in items)
+        return items
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unbatch(Flatten):
     """Takes batches apart, which may be nested, or dicts of columns."""
+
+    title: str = "unbatch()"
 
     def groups(self, items: Iterator[Any]) -> Iterator[Iterable[Any]]:
         return (item if type(item) is list and self.depth == 1 else _unbatched(item, self.depth) for item in items)

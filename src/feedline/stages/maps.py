@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from feedline.core import seeds
@@ -23,7 +24,7 @@ from feedline.core.stage import (
 from feedline.core.stream import Cursor, Following, Stream
 from feedline.core.traces import blame, locate
 from feedline.stages.columns import Columns, OverColumns
-from feedline.workers.global_seeds import preserved_globals, seed_globals
+from feedline.workers.global_seeds import SeededCalls, preserved_globals
 from feedline.workers.per_worker import PerWorker
 
 if TYPE_CHECKING:
@@ -56,11 +57,14 @@ class Step:
     def call(self) -> Callable[..., Any]:
         return self.fn if self.columns is None else OverColumns(self.fn, self.columns)
 
+    @cached_property
+    def _seeded(self) -> SeededCalls:
+        return SeededCalls(self.call, self.label)
+
     def call_randomly(self, item: Any, key: int, number: int) -> Any:
         bits = seeds.draw(key, number)
         if self.random == "globals":
-            seed_globals(bits)
-            return self.call(item)
+            return self._seeded(item, bits)
         import numpy as np
 
         return self.call(item, np.random.Generator(np.random.PCG64(bits)))

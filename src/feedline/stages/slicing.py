@@ -122,7 +122,7 @@ class Enumerate(OneToOne):
 
     @property
     def traits(self) -> Trait:
-        return Trait.TRANSPARENT | Trait.PORTABLE
+        return Trait.TRANSPARENT | Trait.PORTABLE | Trait.SKIPS_BY_INDEX
 
     def take(self, indices: Indices) -> Stage:
         return replace(self, source=self.source.take(indices), numbers=indices)
