@@ -20,8 +20,9 @@ from feedline.io.formats.whole import Whole
 from feedline.io.formats.zip import Zip
 from feedline.io.listing import Patterns, list_files
 from feedline.io.reading.stage import Files
+from feedline.io.tables.parquet import IndexedParquet
 from feedline.pipe import Pipe
-from feedline.pipe.reading import Paths, ReadOptions, checked_storage_options, is_pipe, read_files
+from feedline.pipe.reading import Paths, ReadOptions, checked_columns, checked_storage_options, is_pipe, read_files
 
 
 def files(patterns: Patterns, *, storage_options: Mapping[str, Any] | None = None) -> Pipe[str]:
@@ -110,27 +111,27 @@ def read_parquet(
     columns: Iterable[str] | None = None,
     row_groups: Iterable[int] | None = None,
     batch_size: int | None = None,
+    indexed: bool = False,
     **options: Unpack[ReadOptions],
 ) -> Pipe[Any]:
     """Each row as a dict, or with `batch_size`, Arrow record batches of that many rows at most.
 
-    Only the given `columns` and `row_groups` of each file are read.
+    Only the given `columns` and `row_groups` of each file are read. `indexed=True` gives a length and an instant
+    resume, and `shuffle(blocks=...)` after it reads each row group once.
 
     >>> _ = fl.write_shards([{"x": 1, "y": "a"}, {"x": 2, "y": "b"}], "a.parquet")
     >>> list(fl.read_parquet("a.parquet", columns=["y"]))
     [{'y': 'a'}, {'y': 'b'}]
     """
     require("pyarrow.parquet", "parquet", "read_parquet")
-    if isinstance(columns, str):
-        raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
-    parquet = Parquet(
-        columns=None if columns is None else tuple(columns),
+    if indexed and batch_size is not None:
+        raise ValueError("indexed=True gives single rows.\nLeave out batch_size, and use batch().")
+    parquet = (IndexedParquet if indexed else Parquet)(
+        columns=checked_columns(columns),
         row_groups=None if row_groups is None else tuple(checks.non_negative("row_groups", n) for n in row_groups),
         batch_size=None if batch_size is None else checks.positive("batch_size", batch_size),
     )
-    if parquet.columns == ():
-        raise ValueError("columns must name a column. None reads all of them.")
-    return read_files("read_parquet", paths, parquet, options)
+    return read_files("read_parquet", paths, parquet, options, indexed)
 
 
 def read_tfrecord(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, TypedDict
 
@@ -58,7 +58,7 @@ def read_files(title: str, paths: Paths, format: Format, options: ReadOptions, i
     format = replace(format, max_record_bytes=limit)
     if not indexed:
         storage = storage_of(options)
-        return Pipe(read_stage(_source(paths, storage), title, format, interleave, policy, storage))
+        return Pipe(read_stage(paths_stage(paths, storage), title, format, interleave, policy, storage))
     if interleave > 1:
         raise ValueError(f"{title}(indexed=True) takes no interleave.\n{_SHUFFLE_AFTER}")
     listing, storage = listed(f"{title}(indexed=True)", paths, storage_of(options))
@@ -70,16 +70,24 @@ _SHUFFLE_AFTER = "Put shuffle() after the reader: it permutes the records of all
 
 def listed(reader: str, paths: Paths, storage: Storage) -> tuple[Listing, Storage]:
     """The files of a reader that has to know them beforehand, and the storage with the options that `files` had."""
-    source = _source(paths, storage)
+    source = paths_stage(paths, storage)
     if not isinstance(source, Files):
         raise ValueError(f"{reader} takes paths or files(...) as they are.\n{_SHUFFLE_AFTER}")
     return source.listing, storage if storage.options else replace(storage, options=source.storage_options)
 
 
-def _source(paths: Paths, storage: Storage) -> Stage:
+def paths_stage(paths: Paths, storage: Storage) -> Stage:
     if is_pipe(paths):
         return stage_of("paths", paths)
     return Files(list_files(paths, storage.options, storage.cache_dir), storage.options)
+
+
+def checked_columns(columns: Iterable[str] | None) -> tuple[str, ...] | None:
+    if isinstance(columns, str):
+        raise TypeError(f"columns must be a list of names, such as [{columns!r}].")
+    if columns is not None and not (columns := tuple(columns)):
+        raise ValueError("columns must name a column. None reads all of them.")
+    return columns
 
 
 def refuse_unknown(title: str, options: Mapping[str, Any], known: Collection[str]) -> None:

@@ -1,0 +1,67 @@
+"""`read_arrow` and `read_mds`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Unpack
+
+from feedline.core.extras import require
+from feedline.io.reading.stage import Files
+from feedline.io.tables.arrow import Arrow
+from feedline.io.tables.manifests import arrow_files, mds_shards
+from feedline.io.tables.mds import Mds
+from feedline.pipe import Pipe
+from feedline.pipe.reading import Paths, ReadOptions, checked_columns, paths_stage, read_files, storage_of
+
+
+def read_arrow(
+    paths: Paths, *, columns: Iterable[str] | None = None, indexed: bool = False, **options: Unpack[ReadOptions]
+) -> Pipe[dict[str, Any]]:
+    """Each row of Arrow or Feather files as a dict, or of a folder that Hugging Face's `save_to_disk` wrote.
+
+    `indexed=True` gives a length, a whole shuffle and an instant resume. For URLs and for compressed batches, which
+    have to be read whole, use `shuffle(blocks=...)`.
+
+    >>> import pyarrow, pyarrow.feather
+    >>> pyarrow.feather.write_feather(pyarrow.table({"x": [1, 2], "y": ["a", "b"]}), "a.feather")
+    >>> list(fl.read_arrow("a.feather", columns=["y"]))
+    [{'y': 'a'}, {'y': 'b'}]
+    """
+    require("pyarrow", "parquet", "read_arrow")
+    format, storage = Arrow(columns=checked_columns(columns)), storage_of(options)
+    source = paths_stage(paths, storage)
+    if isinstance(source, Files):
+        storage = replace(storage, options=storage.options or source.storage_options)
+        source = replace(source, listing=arrow_files(source.listing, storage))
+    return read_files("read_arrow", Pipe(source), format, options, indexed)
+
+
+def read_mds(
+    paths: Paths,
+    *,
+    columns: Iterable[str] | None = None,
+    indexed: bool = False,
+    allow_pickle: bool = False,
+    **options: Unpack[ReadOptions],
+) -> Pipe[dict[str, Any]]:
+    r"""Each sample of Mosaic's MDS shards as a dict. Name their folder, its `index.json`, or the shards.
+
+    JPEG and PNG columns stay bytes, for `decode_image`. A pickled column is refused without `allow_pickle=True`.
+    `indexed=True` gives a length, a whole shuffle and an instant resume. For compressed shards, which have to be read
+    whole, use `shuffle(blocks=...)`.
+
+    >>> import pathlib, struct
+    >>> header = b'{"column_names": ["n"], "column_encodings": ["uint8"], "column_sizes": [1]}'
+    >>> offsets = [16 + len(header) + n for n in range(3)]
+    >>> _ = pathlib.Path("a.mds").write_bytes(struct.pack("<4I", 2, *offsets) + header + b"\7\5")
+    >>> [int(sample["n"]) for sample in fl.read_mds("a.mds")]
+    [7, 5]
+    """
+    format, storage = Mds(columns=checked_columns(columns), allow_pickle=bool(allow_pickle)), storage_of(options)
+    source = paths_stage(paths, storage)
+    if isinstance(source, Files):
+        storage = replace(storage, options=storage.options or source.storage_options)
+        listing, samples = mds_shards(source.listing, storage)
+        source, format = replace(source, listing=listing), replace(format, samples=samples)
+    return read_files("read_mds", Pipe(source), format, options, indexed)
