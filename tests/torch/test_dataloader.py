@@ -320,7 +320,7 @@ def test_a_state_of_another_loader_is_refused(saved, loading, message):
 def test_a_damaged_or_newer_state_is_refused():
     loader = DataLoader(range(3))
     state = loader.state_dict()
-    for broken in ({}, state | {"feedline.torch": 2}, {name: state[name] for name in state if name != "seeds"}):
+    for broken in ({}, state | {"feedline.torch": 3}, {name: state[name] for name in state if name != "seeds"}):
         with pytest.raises(fl.StateError):
             loader.load_state_dict(broken)
 

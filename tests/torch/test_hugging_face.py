@@ -76,6 +76,69 @@ def test_a_stream_gives_each_row_once_over_ranks(load, kind):
     assert in_turn(loaders, 3) + in_turn(ranks_of(pipe, 4, merged(loaders), uneven="keep")) == list(pipe)
 
 
+def rows_of(shards, opened):
+    for shard in shards:
+        opened(shard)
+        yield from ({"n": 10 * shard + row} for row in range(6))
+
+
+OPENED = []
+
+
+def note_opened(shard):
+    OPENED.append(shard)
+
+
+def in_shards(count):
+    import datasets
+
+    options = {"shards": list(range(count)), "opened": note_opened}
+    return datasets.IterableDataset.from_generator(rows_of, gen_kwargs=options)
+
+
+@pytest.mark.parametrize(("shards", "lanes"), [(6, 3), (8, 3), (2, 3), (1, 2)])
+def test_by_shard_gives_each_row_once_to_even_lanes_that_open_little_more_than_their_own(shards, lanes):
+    pipe = fl.items(in_shards(shards), by_shard=True).map(itemgetter("n"))
+    loaders, epochs = ranks_of(pipe, lanes, uneven="keep"), []
+    for _ in range(2):
+        parts = []
+        for loader in loaders:
+            OPENED.clear()
+            parts.append(list(loader))
+            assert len(OPENED) <= shards // lanes + 2 * bool(shards % lanes)
+        assert {len(part) for part in parts} == {6 * shards // lanes}
+        epochs.append([n for part in parts for n in part])
+        assert sorted(epochs[-1]) == [10 * shard + row for shard in range(shards) for row in range(6)]
+    assert epochs[0] != epochs[1] or shards < 3
+
+
+@pytest.mark.parametrize("kind", ["mapped", "shuffled"])
+def test_by_shard_resumes_on_other_ranks_in_the_second_epoch(load, kind):
+    pipe = fl.items(STREAMS[kind](load(streaming=True)), by_shard=True).map(itemgetter("n"))
+    alone = fl.Loader(pipe, lanes=2)
+    assert sorted(alone) == list(range(12))
+    whole = list(alone)
+    for steps in (1, 4, 5):
+        loaders = ranks_of(pipe, 2, uneven="keep")
+        for loader in loaders:
+            loader.set_epoch(1)
+        assert in_turn(loaders, steps) + in_turn(ranks_of(pipe, 1, merged(loaders), uneven="keep")) == whole
+
+
+def test_by_shard_refuses_what_would_give_other_rows():
+    from datasets import interleave_datasets
+    from datasets.distributed import split_dataset_by_node
+
+    stream = in_shards(4)
+    for changed in stream.take(5), stream.skip(5).map(dict), stream.repeat(2), interleave_datasets([stream, stream]):
+        with pytest.raises(ValueError, match="would give other rows"):
+            fl.items(changed, by_shard=True)
+    with pytest.raises(ValueError, match="second split"):
+        fl.items(split_dataset_by_node(stream, 0, 2), by_shard=True)
+    with pytest.raises(TypeError, match="not a list"):
+        fl.items([1], by_shard=True)
+
+
 def test_a_stream_inside_a_pipe_gives_each_row_once_over_torchs_workers(load):
     loader = torch.utils.data.DataLoader(as_dataset(numbers(load(streaming=True))), None, num_workers=2)
     assert sorted(loader) == list(range(12))

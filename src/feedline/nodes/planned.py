@@ -14,6 +14,7 @@ from feedline.nodes.unread import Unread
 from feedline.pipe import Pipe
 from feedline.pipe.base import PipeBase, stage_of
 from feedline.run.driver import Run
+from feedline.run.state_format import sealed
 
 Source = BaseNode[T] | Pipe[T]
 
@@ -81,7 +82,7 @@ class PlannedNode(BaseNode[T]):
         loader = Loader(self._own_plan(planner), rank=0, world_size=1)
         self._unread = planner.unread
         if planner.unseeded:
-            loader.load_state_dict(loader.state_dict() | {"seed": int.from_bytes(os.urandom(6), "little")})
+            loader.load_state_dict(sealed(loader.state_dict() | {"seed": int.from_bytes(os.urandom(6), "little")}))
         return loader
 
     def reset(self, initial_state: State | None = None) -> None:
@@ -95,11 +96,11 @@ class PlannedNode(BaseNode[T]):
             saved, _ = fields(self, initial_state, pipe=dict, num_yielded=int)
             loader.load_state_dict(saved)
         elif outer is None:
-            started = self._ended or (self._run is not None and self._run._driver.count > 0)
+            started = self._ended or (self._run is not None and self._run.driver.count > 0)
             loader.set_epoch(self._epoch + started)
         else:
             loader.set_epoch(sum(outer.passes))
-            loader.load_state_dict(loader.state_dict() | {"seed": seeds.draw(outer.key(whole=True), 0) >> 16})
+            loader.load_state_dict(sealed(loader.state_dict() | {"seed": seeds.draw(outer.key(whole=True), 0) >> 16}))
         for unread in self._unread:
             # A reset by a stage that is itself reading ahead, such as a `Cycler`'s, leaves no item behind.
             if initial_state is None and events.reading.effects is None:
@@ -108,7 +109,7 @@ class PlannedNode(BaseNode[T]):
         self._epoch, self._ended = loader.epoch, False
         self._run = self._items = run = iter(loader)
         # Opens the plan, which resets the sources and gives the state a position that holds theirs.
-        run._driver.advance(0)
+        run.driver.advance(0)
         super().reset(initial_state)
 
     def next(self) -> T:
@@ -119,7 +120,7 @@ class PlannedNode(BaseNode[T]):
         except StopIteration:
             assert self._run is not None
             # A node that has ended stays at its end. Only `reset` begins the next epoch.
-            self._items, self._ended, self._run._driver.finished = iter(()), True, False
+            self._items, self._ended, self._run.driver.finished = iter(()), True, False
             raise
 
     __next__ = next
@@ -138,7 +139,7 @@ class PlannedNode(BaseNode[T]):
         if self._run is None:
             self.reset()
             assert self._run is not None
-        return {"feedline": VERSION, "pipe": self._run.state_dict(), "num_yielded": self._run._driver.count}
+        return {"feedline": VERSION, "pipe": self._run.state_dict(), "num_yielded": self._run.driver.count}
 
     def __getstate__(self) -> dict[str, Any]:
         running = ("_loader", "_run", "_items", "_ended", "_unread")

@@ -8,5 +8,14 @@ from feedline.torch.checkpoint import LoaderState  # noqa: E402
 from feedline.torch.dataloader import DataLoader  # noqa: E402
 from feedline.torch.dataset import as_dataset  # noqa: E402
 from feedline.torch.lightning import LightningLoader  # noqa: E402
+from feedline.torch.samplers import BatchSampler, RandomSampler, StatefulDistributedSampler  # noqa: E402
 
-__all__ = ["DataLoader", "LightningLoader", "LoaderState", "as_dataset"]
+__all__ = [
+    "BatchSampler",
+    "DataLoader",
+    "LightningLoader",
+    "LoaderState",
+    "RandomSampler",
+    "StatefulDistributedSampler",
+    "as_dataset",
+]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
@@ -11,16 +13,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from feedline import FeedlineError, Loader, Pipe
 from feedline.core import checks
-from feedline.core.stage import ENDLESS, WHOLE, Share, Stage, Trait, pinned, transparent, walk
+from feedline.core.stage import ENDLESS, WHOLE, Share, Stage, Trait, anywhere, pinned, transparent, walk
+from feedline.loader import plan_of
 from feedline.pipe.base import stage_of
 from feedline.run.compile import name_nodes
 from feedline.run.lanes.split import Split
 from feedline.run.ranks.fullsync import FullSync
 from feedline.run.ranks.place import check_group, find_place
-from feedline.stages.batch import Batch
 from feedline.stages.sharding import ShardingFilter
 from feedline.stages.slicing import Header
-from feedline.stages.sources import Streamed
 from feedline.torch.worker import swap_worker_info
 
 T = TypeVar("T")
@@ -41,9 +42,10 @@ def as_dataset(
     group: Any = None,
     uneven: Literal["drop", "keep"] = "drop",
 ) -> PipeDataset[T]:
-    """Hand a pipe to torch's DataLoader, StatefulDataLoader or Hugging Face's Trainer. Their workers share it out.
+    """Hand a pipe to torch's DataLoader or StatefulDataLoader. Their workers share it out.
 
-    The dataset has `set_epoch`, and a `len()` where the pipe has one.
+    The dataset has `set_epoch`, and a `len()` where the pipe has one. For Hugging Face's Trainer and Accelerate,
+    prefer `feedline.huggingface`.
 
     >>> import torch
     >>> from feedline.torch import as_dataset
@@ -74,9 +76,16 @@ class PipeDataset(IterableDataset[T]):
         self._idle: dict[tuple[int, ...], Loader[T]] = {}
         """The loader of the last finished pass, which keeps its memory caches and pools for the next."""
 
+    @property
+    def pipe(self) -> Pipe[T]:
+        return self._pipe
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the order and the random numbers of the passes to come. Without it, every pass is epoch 0."""
         self._epoch.fill_(checks.non_negative("epoch", epoch))
+        # Accelerate's loaders call this before each pass, and nothing else shows that the dataset is in one.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            _warn_of_accelerate(self.pipe)
 
     def _rank(self) -> tuple[int, int]:
         return self._place or find_place(group=self._group)
@@ -97,7 +106,7 @@ class PipeDataset(IterableDataset[T]):
         return _Pass(loader, self._idle, key)
 
     def _loader(self, rank: int, world_size: int, worker: int, workers: int) -> Loader[T]:
-        plan = self._pipe._stage
+        plan = stage_of("pipe", self.pipe)
         length, level = plan.length(WHOLE), world_size > 1 and self._uneven == "drop"
         synced = any(isinstance(stage, FullSync) for stage in walk(plan)) and find_place()[1] > 1
         if workers and (synced or (level and length is None)):
@@ -107,7 +116,7 @@ class PipeDataset(IterableDataset[T]):
                 'length or cycle(). Ranks that need not stay in step can pass uneven="keep".'
             )
         if level and not workers and length is None:
-            return Loader(self._pipe, seed=self._seed, rank=rank, world_size=world_size, group=self._group)
+            return Loader(self.pipe, seed=self._seed, rank=rank, world_size=world_size, group=self._group)
         lanes = world_size * max(workers, 1)
         # Anywhere else the plan itself ends all ranks together.
         uneven: Any = "drop" if level and (length == ENDLESS or pinned(plan)) else "keep"
@@ -116,10 +125,30 @@ class PipeDataset(IterableDataset[T]):
         return Loader(Pipe(plan), seed=self._seed, rank=worker * world_size + rank, world_size=lanes, uneven=uneven)
 
 
+def _warn_of_accelerate(pipe: Pipe[Any]) -> None:
+    if sys.modules["accelerate"].PartialState().num_processes > 1:
+        problem = (
+            "On several processes Accelerate and the Trainer do not split as_dataset(pipe) well: one process may do "
+            "all the reading, batches of different lengths may fail to join, and an evaluation may count examples twice"
+        )
+    elif stage_of("pipe", pipe).length(WHOLE) is None:
+        problem = (
+            "Accelerate and the Trainer keep no position of as_dataset(pipe), and cannot work one out without a "
+            "length, so a resume after the first epoch repeats or misses steps"
+        )
+    else:
+        return
+    warnings.warn(
+        f"{problem}. Give a Loader to feedline.huggingface.attach(trainer, loader) or "
+        "feedline.huggingface.register(accelerator, loader) instead.",
+        stacklevel=3,
+    )
+
+
 class _SizedPipeDataset(PipeDataset[T]):
     def __len__(self) -> int:
         rank, world_size = self._rank()
-        length = len(self._pipe)
+        length = len(self.pipe)
         return length // world_size if self._uneven == "drop" else len(range(rank, length, world_size))
 
 
@@ -139,7 +168,7 @@ def _keeping_length(plan: Stage, length: int, world_size: int, lanes: int) -> St
 def _skips_for_free(plan: Stage) -> bool:
     """Whether a worker can pass over the others' items by index, so that workers leave even the batches unchanged."""
     while not plan.indexed and len(plan.inputs) == 1:
-        if not (isinstance(plan, Batch | Header) or (transparent(plan) and not plan.draws)):
+        if not (Trait.SKIPS_BY_INDEX in plan.traits or plan.name == "header" or (transparent(plan) and not plan.draws)):
             return False
         (plan,) = plan.inputs
     return plan.indexed
@@ -152,10 +181,10 @@ class _Pass(Iterator[T]):
         self._loader: Loader[T] | None = loader
         self._idle, self._key = idle, key
         self._run: Iterator[T] | None = None
-        stages = list(walk(loader._stage))
+        plan = plan_of(loader)
         # A streamed source that saw the worker would take its own part of the data, and we a part of that.
-        self._hidden = _this_worker() if any(isinstance(stage, Streamed) for stage in stages) else None
-        self._read_between_items = any(Trait.BACKGROUND in stage.traits for stage in stages)
+        self._hidden = _this_worker() if anywhere(Trait.USER_SOURCE, plan) else None
+        self._read_between_items = anywhere(Trait.BACKGROUND, plan)
 
     def __next__(self) -> T:
         if self._loader is None:

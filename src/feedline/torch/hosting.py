@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,21 +10,24 @@ from typing import Any
 import torch
 from torch.utils.data import IterDataPipe, get_worker_info, graph, graph_settings
 
-from feedline.core import portable, seeds
+from feedline.core import seeds
 from feedline.core.context import Context
 from feedline.core.errors import StateError
 from feedline.core.stage import Stage
 from feedline.core.stream import Cursor
-from feedline.stages.sources import has_state, state_loses_records
+from feedline.stages.sources.kinds import is_hugging_face_stream
+from feedline.stages.sources.own_state import NO_STATE, has_state, iterate_from, load_state, resumes_by_state, state_of
+from feedline.torch.copies import DatasetCopies, carries_state
 from feedline.torch.randomness import OwnGenerators, draw_seeds, seed_each
-from feedline.torch.worker import become_worker, note_identity
-from feedline.workers.hosts import Hosts, report_progress
-from feedline.workers.placement import StartMethod
+from feedline.torch.worker import DatasetWorkers, become_worker
+from feedline.workers.hosts import report_progress
 
 _Mark = dict[str, Any]
-_Pairs = Iterator[tuple[Any, _Mark]]
+_Pairs = Iterator[tuple[list[Any], _Mark]]
+"""A batch in a list, and the mark after it. The list may be empty at the end."""
 
-_START: _Mark = {"read": 0, "dataset": None, "iterator": None, "ended": False}
+_START: _Mark = {"read": 0, "behind": 0, "dataset": None, "iterator": None, "ended": False}
+"""The states of the dataset and its iterator are from `behind` samples before the last of the `read`."""
 
 
 @dataclass
@@ -40,6 +42,10 @@ class Batches:
     seeds: Sequence[int]
     first_epoch: int
     """Seeds a worker for `init`."""
+    snapshot_every: int | None
+    """The batches from one look at the dataset's state to the next."""
+    copies: DatasetCopies
+    _has_read: bool = False
     _after_init: list[int] = field(default_factory=list)
 
     def prepare(self) -> None:
@@ -54,41 +60,53 @@ class Batches:
         return self.read(mark)
 
     def read(self, mark: _Mark) -> _Pairs:
+        dataset, read, size = self.dataset, mark["read"], self.batch_size
+        saved_at = read - mark["behind"] if mark["dataset"] is not None or mark["iterator"] is not None else 0
+        if mark["ended"] or not saved_at:
+            self._load_between_passes(mark)
+        self._has_read = True
         if mark["ended"]:
             return
-        dataset, read, size = self.dataset, mark["read"], self.batch_size
-        own_state = has_state(dataset) and not state_loses_records(dataset)
+        iterator = self._begin(mark, saved_at)
+        self._read_again(iterator, read - saved_at, read)
+        batch = self._take(iterator, size or 1)
+        if isinstance(iterator, _SecondTry):
+            iterator = iterator.current
+        if saved_at and is_hugging_face_stream(dataset):
+            dataset.load_state_dict({})  # It would start each later pass of the same epoch from there too.
+        by_state = resumes_by_state(dataset)
+        while len(batch) == (size or 1):
+            read += len(batch)
+            mark = mark | {"read": read, "behind": read - saved_at}
+            if self.snapshot_every and read // len(batch) % self.snapshot_every == 0:
+                saved_at, mark["behind"] = read, 0
+                mark["dataset"] = state_of(dataset) if by_state else None
+                mark["iterator"] = state_of(iterator) if iterator is not dataset and has_state(iterator) else None
+            yield [self.collate(batch[0] if size is None else batch)], mark
+            batch = self._take(iterator, size or 1)
+        last = [self.collate(batch)] if batch and not self.drop_last else []
+        yield last, mark | _START | {"ended": True, "dataset": state_of(dataset) if carries_state(dataset) else None}
+
+    def _load_between_passes(self, mark: _Mark) -> None:
+        """Give a new copy the state in which the last pass left the old one, such as its count of epochs."""
+        if mark["dataset"] is not None and carries_state(self.dataset) and not self._has_read:
+            load_state(self.dataset, mark["dataset"])
+            self.copies.may_be_at_end = True
+
+    def _begin(self, mark: _Mark, saved_at: int) -> Iterator[Any]:
+        dataset = self.dataset
         if isinstance(dataset, IterDataPipe):
             shared = torch.Generator().manual_seed(seeds.key(self.seeds, mark["epoch"]) >> 1)
             graph_settings.apply_random_seed(dataset, shared)
             for each in graph_settings.get_all_graph_pipes(graph.traverse_dps(dataset)):
                 if (number_pass := getattr(type(each), "__feedline_epoch__", None)) is not None:
                     number_pass(each, mark["epoch"])
-        if mark["dataset"] is not None:
-            dataset.load_state_dict(portable.unpack(mark["dataset"]))
-        iterator: Any = iter(dataset)
-        if mark["iterator"] is not None:
-            iterator.load_state_dict(portable.unpack(mark["iterator"]))
-        if mark["dataset"] is None and mark["iterator"] is None:
-            self._read_again(iterator, read)
-        restored = mark["dataset"] is not None
-        while True:
-            batch = self._take(iterator, size or 1)
-            if restored:
-                restored = False
-                _forget_loaded_state(dataset)
-            short = len(batch) < (size or 1)
-            if not batch or (short and self.drop_last):
-                return
-            read += len(batch)
-            mark = mark | {"read": read, "ended": short}
-            if own_state:
-                mark["dataset"] = portable.pack(dataset.state_dict())
-            if iterator is not dataset and has_state(iterator):
-                mark["iterator"] = portable.pack(iterator.state_dict())
-            yield self.collate(batch[0] if size is None else batch), mark
-            if short:
-                return
+        may_be_at_end, self.copies.may_be_at_end = self.copies.may_be_at_end, False
+        if saved_at:
+            return iterate_from(
+                dataset, *(NO_STATE if mark[of] is None else mark[of] for of in ("dataset", "iterator"))
+            )
+        return _SecondTry(dataset) if may_be_at_end else iter(dataset)
 
     @staticmethod
     def _take(samples: Iterator[Any], n: int) -> list[Any]:
@@ -99,9 +117,9 @@ class Batches:
                 batch.append(next(samples))
         return batch
 
-    def _read_again(self, samples: Iterator[Any], read: int) -> None:
+    def _read_again(self, samples: Iterator[Any], count: int, read: int) -> None:
         size = self.batch_size or 1
-        for _ in range(read // size):
+        for _ in range(count // size):
             report_progress()
             if len(batch := self._take(samples, size)) < size:
                 raise StateError(
@@ -112,72 +130,79 @@ class Batches:
             self.collate(batch[0] if self.batch_size is None else batch)
 
 
-def _forget_loaded_state(dataset: Any) -> None:
-    """A Hugging Face stream would otherwise start each later pass of the same epoch from there too."""
-    stream: Any = getattr(sys.modules.get("datasets"), "IterableDataset", ())
-    if isinstance(dataset, stream):
-        dataset.load_state_dict({})
+class _SecondTry(Iterator[Any]):
+    """A pass over a dataset that has been given its state from the end of the last one.
+
+    Some datasets take any loaded state for the place at which to go on, and so end at once. The next pass is then the
+    one that an unbroken run would have had.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._tried = dataset, False
+        self.current: Iterator[Any] = iter(dataset)
+
+    def __next__(self) -> Any:
+        if not self._tried:
+            self._tried = True
+            with contextlib.suppress(StopIteration):
+                return next(self.current)
+            self.current = iter(self._dataset)
+        return next(self.current)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HostedDataset(Stage):
     batches: Batches
-    workers: int
-    ahead: int
-    timeout: float | None
-    start_method: StartMethod
+    workers: DatasetWorkers
 
     name = "iterable dataset"
 
     @property
     def label(self) -> str:
-        return f"DataLoader({type(self.batches.dataset).__name__})"
+        return self.workers.label
 
     def shape(self) -> dict[str, Any]:
-        return {"num_workers": self.workers, "batch_size": self.batches.batch_size, "drop_last": self.batches.drop_last}
+        return {
+            "num_workers": self.workers.size,
+            "batch_size": self.batches.batch_size,
+            "drop_last": self.batches.drop_last,
+        }
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        copies = range(max(self.workers, 1))
-        saved = [_START if mark is None else mark["workers"][copy] for copy in copies]
+        copies = range(max(self.workers.size, 1))
+        known = self.batches.copies
+        if mark is None:
+            saved = [_START | {"dataset": known.in_workers.get(copy)} for copy in copies]
+        else:
+            saved = [{"behind": 0} | mark["workers"][copy] for copy in copies]
         marks = [{name: each[name] for name in _START} | {"epoch": ctx.run.epoch} for each in saved]
         turn = 0 if mark is None else int(mark["turn"])
 
         def items() -> Iterator[Any]:
             nonlocal turn
+            known.in_workers = {}
             live = {copy: self._open_copy(ctx, copy, marks[copy]) for copy in copies}
             while live:
                 copy, turn = turn, (turn + 1) % len(copies)
                 if copy not in live:
                     continue
-                if (pair := next(live[copy], None)) is None:
-                    marks[copy] = _START | {"ended": True}
-                    del live[copy]
+                found, marks[copy] = next(live[copy], ([], marks[copy]))
+                if found:
+                    yield found.pop()
                 else:
-                    marks[copy] = pair[1]
-                    yield pair[0]
-                del pair
+                    del live[copy]
+            if self.workers.size and known.persistent:
+                known.in_workers = {copy: marks[copy]["dataset"] for copy in copies}
 
         return Cursor(items(), lambda: {"turn": turn, "workers": [*marks]})
 
     def _open_copy(self, ctx: Context, copy: int, mark: _Mark) -> _Pairs:
-        if not self.workers:
+        if not self.workers.size:
             return self._in_caller(mark)
-        hosts = ctx.run.resources.get(self, self._start_hosts)
-        hosted = hosts.open(copy, mark)
+        hosted = self.workers.open(ctx, copy, mark)
         ctx.on_interrupt(hosted.close)
         ctx.on_close(hosted.close)
         return hosted
-
-    def _start_hosts(self) -> Hosts:
-        return Hosts(
-            self.batches,
-            self.workers,
-            label=self.label,
-            ahead=self.ahead,
-            timeout=self.timeout,
-            start_method=self.start_method,
-            initializer=note_identity,
-        )
 
     def _in_caller(self, mark: _Mark) -> _Pairs:
         generators = OwnGenerators(lambda: seed_each(self.batches.seeds, "dataset", mark["epoch"]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -9,8 +10,9 @@ from typing import Any, Generic, TypeVar
 import torch.distributed as dist
 
 from feedline import Loader, StateError
-from feedline.run.lanes.merge import merge_states, taking_apart
+from feedline.run.lanes.merge import merge_states
 from feedline.run.ranks.place import default_group
+from feedline.run.state_format import at_next_epoch, items_given, taking_apart
 from feedline.torch.checkpoint import refuse_own_data
 
 T_co = TypeVar("T_co", covariant=True)
@@ -25,9 +27,12 @@ class LightningLoader(Generic[T_co]):
 
     Lightning writes only rank 0's loader state, and reads one batch ahead when there is no length. This gives it the
     state of all ranks after the last batch that was trained on. Validation needs no adapter.
+
+    Args:
+        allow_changes: Passed to `Loader.load_state_dict`.
     """
 
-    def __init__(self, loader: Loader[T_co], trainer: Any) -> None:
+    def __init__(self, loader: Loader[T_co], trainer: Any, *, allow_changes: bool = False) -> None:
         if not isinstance(loader, Loader):
             raise TypeError(f"LightningLoader takes a feedline.Loader, not a {type(loader).__name__}.")
         if not hasattr(trainer, "fit_loop"):
@@ -38,15 +43,25 @@ class LightningLoader(Generic[T_co]):
                 "Build it inside train_dataloader()."
             )
         refuse_own_data("LightningLoader", loader)
-        self._loader, self._trainer = loader, trainer
+        self._loader, self._trainer, self._allow_changes = loader, trainer, allow_changes
         # Lightning loads no state into a loader that it has rebuilt for a new epoch, or resumed at an epoch's end.
         if loader.epoch == 0:
+            self._load_state_passed_over()
             loader.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
         self._states: deque[_State] = deque([loader.state_dict()], maxlen=2)
         """After the last batch handed over, and after the one before."""
         self._handed = 0
         self._trained_before: int | None = None
         self._ended = False
+
+    def _load_state_passed_over(self) -> None:
+        """Take the seed and the lanes from a state that Lightning has read, and is not going to load."""
+        loop = self._trainer.fit_loop
+        states = getattr(loop, "_combined_loader_states_to_load", [])
+        if not loop.restarting and len(states) == 1 and states[0].get("feedline.lightning") == VERSION:
+            # Between epochs a job is free to go on with another pipeline, which then starts from its own arguments.
+            with contextlib.suppress(StateError):
+                self._loader.load_state_dict(at_next_epoch(states[0]["state"]), allow_changes=self._allow_changes)
 
     @property
     def _progress(self) -> Any:
@@ -78,10 +93,10 @@ class LightningLoader(Generic[T_co]):
     def _own_state(self) -> _State:
         behind = self._handed > self._trained()
         state = self._states[0 if behind else -1]
-        at_limit = state["position"] is not None and _count(state) >= self._trainer.num_training_batches
+        at_limit = state["position"] is not None and items_given(state) >= self._trainer.num_training_batches
         if at_limit or (self._ended and not behind):
             # Lightning ends an epoch without asking for another batch, and resumes in the next one.
-            return state | {"epoch": state["epoch"] + 1, "position": None, "journals": {}}
+            return at_next_epoch(state)
         return state
 
     def state_dict(self) -> _State:
@@ -91,7 +106,7 @@ class LightningLoader(Generic[T_co]):
         if own["layout"]["world_size"] > 1:
             states *= dist.get_world_size()
             dist.all_gather_object(states, own)
-        return {"feedline.lightning": VERSION, "state": merge_states(states), "batches": _count(own)}
+        return {"feedline.lightning": VERSION, "state": merge_states(states), "batches": items_given(own)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or "feedline.lightning" not in state:
@@ -103,14 +118,10 @@ class LightningLoader(Generic[T_co]):
             )
         with taking_apart():
             merged, batches = state["state"], state["batches"]
-        self._loader.load_state_dict(merged)
+        self._loader.load_state_dict(merged, allow_changes=self._allow_changes)
         self._states = deque([self._loader.state_dict()], maxlen=2)
         self._handed, self._trained_before, self._ended = 0, None, False
         # On another world size an epoch has another number of steps, and Lightning's count would end it early.
-        current, shift = self._progress.current, _count(self._states[0]) - batches
+        current, shift = self._progress.current, items_given(self._states[0]) - batches
         for name in ("ready", "started", "processed", "completed"):
             setattr(current, name, getattr(current, name) + shift)
-
-
-def _count(state: _State) -> int:
-    return 0 if state["position"] is None else int(state["position"]["count"])

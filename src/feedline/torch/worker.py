@@ -13,8 +13,10 @@ from torch.utils.data import default_collate
 # The one private part of torch in use: `get_worker_info()` reads a variable of this module.
 from torch.utils.data._utils import worker as torch_worker
 
+from feedline.core.context import Context
 from feedline.core.seeds import key
 from feedline.torch.randomness import seed_each
+from feedline.workers.hosts import Factory, HostedIterator, Hosts
 from feedline.workers.placement import StartMethod
 from feedline.workers.stacks import deferred_stack, deferring
 
@@ -39,6 +41,32 @@ class NumberedProcesses:
         from feedline.workers.processes import ProcessPool
 
         return ProcessPool(self.size, timeout, self.start_method, note_identity)
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetWorkers:
+    """Workers that know their number, and each run `reader` over a copy of the dataset. They start on first use."""
+
+    reader: Factory
+    label: str
+    size: int
+    ahead: int
+    timeout: float | None
+    start_method: StartMethod
+
+    def open(self, ctx: Context, worker: int, mark: Any) -> HostedIterator:
+        return ctx.run.resources.get(self, self._start).open(worker, mark)
+
+    def _start(self) -> Hosts:
+        return Hosts(
+            self.reader,
+            self.size,
+            label=self.label,
+            ahead=self.ahead,
+            timeout=self.timeout,
+            start_method=self.start_method,
+            initializer=note_identity,
+        )
 
 
 def swap_worker_info(info: Any) -> Any:

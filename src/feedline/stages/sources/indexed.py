@@ -58,4 +58,7 @@ class Indexed(Stage):
         if in_memory and not on_disk:
             return replace(indices, table=self.data, made_at=self.made_at)
         random: Literal["globals"] | None = "globals" if self.seeded else None
-        return Map(indices, _Lookup(self.data), title="items", random=random, node=self.node, made_at=self.made_at)
+        lookup = _Lookup(self.data)
+        return Map(
+            replace(indices, records=lookup), lookup, title="items", random=random, node=self.node, made_at=self.made_at
+        )

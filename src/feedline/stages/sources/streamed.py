@@ -14,7 +14,7 @@ from feedline.core.stage import Length, Share, Stage, Trait, function_name
 from feedline.core.stream import Cursor, drain
 from feedline.stages.sources.history import History, read_already
 from feedline.stages.sources.own_state import NO_STATE, Snapshots, closing_with, has_state, iterate_from, stepping
-from feedline.workers.global_seeds import preserved_globals, seed_globals
+from feedline.workers.global_seeds import SeededCalls, preserved_globals
 
 _END = object()
 
@@ -90,10 +90,10 @@ class _Reading:
 
     def _seeded(self, iterator: Iterator[Any]) -> Iterator[Any]:
         key, position = self._ctx.key(), self._saved.at
+        seeded_next = SeededCalls(lambda items: next(items, _END), self._stage.label)
         while True:
             with preserved_globals():
-                seed_globals(seeds.draw(key, position))
-                item = next(iterator, _END)
+                item = seeded_next(iterator, seeds.draw(key, position))
             if item is _END:
                 return
             position += 1

@@ -1,0 +1,66 @@
+"""A loader's batches as the Trainer's loop reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from feedline import Loader
+from feedline.huggingface.prepared import as_tensors
+
+
+def model_inputs(trainer: Any, batch: Any) -> Any:
+    """A collated batch goes to the model as it is, and a list of examples through the Trainer's collator first."""
+    if isinstance(batch, list):
+        return trainer._get_collator_with_removed_columns(trainer.data_collator)(batch)
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"The Trainer needs each batch as a dict of the model's inputs, or as a list of examples for its "
+            f"data_collator, and the loader gave a {type(batch).__name__}.\nEnd the pipe with batch(n) over dicts."
+        )
+    return as_tensors(batch)
+
+
+class TrainingBatches:
+    """What the Trainer takes for its training dataloader.
+
+    It has no `len()`. With one, the Trainer would work out the epoch and the place in it from the step, which is wrong
+    after a change in the number of ranks. Without, each of its epochs is simply one pass over the loader.
+    """
+
+    def __init__(self, trainer: Any, loader: Loader[Any]) -> None:
+        self._trainer, self._loader = trainer, loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Epoch(self._trainer, self._loader)
+
+
+class _Epoch(Iterator[Any]):
+    def __init__(self, trainer: Any, loader: Loader[Any]) -> None:
+        self._trainer, self._loader = trainer, loader
+        self._batches = self._read()
+        self._in_step = 0
+        """The batches that have been taken for the optimiser step under way."""
+
+    def _read(self) -> Iterator[Any]:
+        if self._trainer.state.global_step >= self._trainer.state.max_steps:
+            return  # Resumed from the last checkpoint of a finished job, where the Trainer would take another step.
+        resumed = self._loader.state_dict()["position"] is not None
+        for batch in self._loader:
+            resumed = False
+            yield batch
+        if resumed:
+            # The checkpoint was at the epoch's last batch, and the Trainer would take an empty epoch for the end.
+            yield from self._loader
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            if not self._in_step:
+                # Otherwise the Trainer goes on asking, once for each of `max_steps`.
+                self._trainer.control.should_epoch_stop = True
+            self._in_step = 0
+            raise
+        self._in_step = (self._in_step + 1) % self._trainer.args.gradient_accumulation_steps
+        return model_inputs(self._trainer, batch)
