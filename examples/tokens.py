@@ -1,36 +1,20 @@
-"""Tokenize two kinds of text on workers, pack each into rows, mix them, stop, and resume with another mixture.
+"""Tokenize two kinds of text on workers, mix them by tokens, pack them, stop, and resume with another mixture.
 
-Run it with `python tokens.py` wherever feedline and `tokenizers<1` are installed. It downloads GPT-2's tokenizer
-from the Hugging Face Hub. The text comes with Python: the manual that `help()` shows, and the standard library's code.
+Run it with `python tokens.py` wherever `feedline[text]` is installed. It downloads GPT-2's tokenizer from the Hugging
+Face Hub. The text comes with Python: the manual that `help()` shows, and the standard library's code.
 """
 
 import json
 import sysconfig
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
-
 import feedline as fl
 
+TOKENIZER = "openai-community/gpt2"
 END_OF_TEXT = 50256
 ROW_LENGTH = 1024
-
-
-def load_tokenizer():
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_pretrained("openai-community/gpt2")
-
-
-def make_encoder(tokenizer):
-    def encode(text):
-        # An array of 16-bit integers comes back from a worker much faster than a list does.
-        return np.array(tokenizer.encode_batch_fast([text])[0].ids, np.uint16)
-
-    return encode
 
 
 def sources():
@@ -38,44 +22,46 @@ def sources():
     return {"manual": list(topics.values()), "code": [path.read_text(encoding="utf-8") for path in modules]}
 
 
-def training_rows(texts, encode, weights, stop="never"):
-    # Weights count items. Packing before mixing makes all items one length, so they are shares of the tokens too.
-    rows = {
-        name: fl.items(documents).shuffle().map(encode).pack(ROW_LENGTH, end_token=END_OF_TEXT)
-        for name, documents in texts.items()
-    }
-    return fl.mix(rows, weights, stop=stop, tag=True)
+def in_pieces(texts, lines=40):
+    """A mix stays within one document of its weights, and some of these texts are longer than this whole run."""
+    split = (text.splitlines(keepends=True) for text in texts)
+    return ["".join(text[at : at + lines]) for text in split for at in range(0, len(text), lines)]
+
+
+def training_rows(texts, weights, stop="never"):
+    documents = {name: fl.items(each).shuffle().tokenize(TOKENIZER) for name, each in texts.items()}
+    return fl.mix(documents, weights, by=len, stop=stop).pack(ROW_LENGTH, end_token=END_OF_TEXT)
 
 
 def main():
-    tokenizer, texts = load_tokenizer(), sources()
-    encode = make_encoder(tokenizer)
+    texts = {name: in_pieces(each) for name, each in sources().items()}
 
     def read(count, weights, workers, state=None):
-        with fl.Loader(training_rows(texts, encode, weights).batch(8), workers=workers, seed=0) as loader:
+        pipe = training_rows(texts, weights).batch(8).collate().map(fl.causal_lm)
+        # With as many lanes as workers, each worker does all the work of a lane, and sends only finished batches.
+        with fl.Loader(pipe, workers=workers, seed=0, lanes=2) as loader:
             if state is not None:
                 loader.load_state_dict(json.loads(state), allow_changes=True)
-            rows = [(name, row["tokens"].tolist()) for batch in islice(loader, count) for name, row in batch]
-            return rows, json.dumps(loader.state_dict())
+            batches = [batch["input_ids"].tolist() for batch in islice(loader, count)]
+            return batches, json.dumps(loader.state_dict()), loader.stats()["sources"]
 
-    def of_source(source, rows):
-        return [tokens for name, tokens in rows if name == source]
+    def report(title, now, before=None):
+        tokens = {name: now[name]["size"] - (before[name]["size"] if before else 0) for name in now}
+        shares = (f"{name} {size / sum(tokens.values()):.1%}" for name, size in tokens.items())
+        print(f"{title}: {sum(tokens.values()):,} tokens, {', '.join(shares)}.")
 
     weights = {"manual": 1, "code": 3}
-    unbroken, _ = read(60, weights, workers=2)
-    print(f"Unbroken: {dict(Counter(name for name, _ in unbroken))} rows of {ROW_LENGTH} tokens.")
-    print(f"The first row of the manual starts {tokenizer.decode(of_source('manual', unbroken)[0][:16])!r}.")
+    unbroken, _, counts = read(60, weights, workers=2)
+    report("Unbroken", counts)
+    print(f"That was {counts['manual']['passes']:.2f} passes over the manual.")
 
-    before, state = read(20, weights, workers=2)
-    after, _ = read(40, weights, workers=1, state=state)
+    before, state, counts = read(20, weights, workers=2)
+    after, _, _ = read(40, weights, workers=1, state=state)
     assert before + after == unbroken
-    print(f"Stopped after {len(before)} rows, and resumed from {len(state):,} bytes on 1 worker: the same rows.")
+    print(f"Stopped after {len(before)} batches, and resumed from {len(state):,} bytes on 1 worker: the same batches.")
 
-    changed, _ = read(10, {"manual": 3, "code": 1}, workers=2, state=state)
-    for source in texts:
-        rows = of_source(source, before + changed)
-        assert rows == of_source(source, unbroken)[: len(rows)]
-    print(f"Resumed with other weights: {dict(Counter(name for name, _ in changed))}, each source from where it was.")
+    _, _, later = read(20, {"manual": 3, "code": 1}, workers=2, state=state)
+    report("Resumed with other weights", later, counts)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
-"""Branching, merging and grouping: rates, the cost of large buffers, padding, and a tokenizing job."""
+"""Branching, merging and grouping: rates, the cost of large buffers, and padding."""
 
 import math
-import multiprocessing
-import os
 from itertools import islice
 
 import feedline as fl
-from bench.harness import Bench, on_torchdata_09, stopwatch, workload
+from bench.harness import Bench, on_torchdata_09, workload
 from feedline.core import seeds
 
 
@@ -139,42 +137,3 @@ def waste(bench: Bench) -> None:
     bench.value("pack(2048, split=False)", 100 * (1 - np.mean([row["tokens"].mean() for row in rows])), "%", at_most=2)
     batches = list(lengths.max_token_bucketize(16384, same, buffer_size=1000, include_padding=True))
     bench.value("max_token_bucketize(16384, include_padding=True)", padding(batches), "%", at_most=5)
-
-
-_job = {}
-
-
-def load_job():
-    from examples import tokens
-
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    _job["encode"] = tokens.make_encoder(tokens.load_tokenizer())
-    _job["texts"] = [text for texts in tokens.sources().values() for text in texts]
-
-
-def count_tokens(index):
-    return len(_job["encode"](_job["texts"][index])) + 1
-
-
-@workload("GPT-2 tokenizer on 2 workers, pack and mix")
-def tokenizing(bench: Bench) -> None:
-    from examples import tokens
-
-    texts = tokens.sources()
-    sizes = [len(text) for documents in texts.values() for text in documents]
-    weights = {name: sum(map(len, documents)) for name, documents in texts.items()}
-    rows = tokens.training_rows(texts, tokens.make_encoder(tokens.load_tokenizer()), weights, "all_exhausted")
-
-    def with_feedline():
-        with stopwatch():
-            batches = list(loader)
-        return sum(int((row["segment_ids"] > 0).sum()) for batch in batches for _, row in batch)
-
-    # The limit: two processes that hold the text, send back only counts, and take the longest first, to end together.
-    longest_first = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
-    with fl.Loader(rows.batch(8), workers=2) as loader, multiprocessing.get_context("spawn").Pool(2, load_job) as pool:
-        sides = {
-            "feedline": with_feedline,
-            "tokenizer alone": lambda: sum(pool.imap_unordered(count_tokens, longest_first, chunksize=2)),
-        }
-        bench.race(sides, unit="tokens", rounds=9).rate(*sides, at_least=0.9)
