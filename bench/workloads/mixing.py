@@ -150,7 +150,7 @@ def tokenizing(bench: Bench) -> None:
 
 @workload("tokenize on 2 workers")
 def tokenize(bench: Bench) -> None:
-    """The same text in pieces of 40 lines, on 2 lanes, against the tokenizer's batch call on 2 threads, 1,000 a call."""
+    """The same text in pieces of 40 lines, on 2 lanes, against batch calls of 1,000 pieces on 2 threads."""
     from examples import tokens
 
     pieces = tokens.in_pieces(text for texts in tokens.sources().values() for text in texts)

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from feedline.core import checks
 from feedline.core.extras import require
 from feedline.core.skips import DEFAULT_MAX_SKIPS, OnError, skip_policy
-from feedline.pipe.base import T_co
-from feedline.pipe.bucketing import Bucketing
+from feedline.pipe.base import PipeBase, T_co
 from feedline.stages.batch import Batch
 from feedline.stages.collate import Collate, check_options
 from feedline.stages.flatten import Unbatch
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 U = TypeVar("U")
 
 
-class Batching(Bucketing[T_co]):
+class Batching(PipeBase[T_co]):
     def batch(self, n: int, drop_last: bool = False) -> Pipe[list[T_co]]:
         """Yield lists of `n` items. The last may be shorter, unless `drop_last` leaves it out.
 

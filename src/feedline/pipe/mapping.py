@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from feedline.core import checks
 from feedline.core.skips import DEFAULT_MAX_SKIPS, OnError, skip_policy
 from feedline.core.stage import function_name
-from feedline.pipe.base import T_co
-from feedline.pipe.text import Text
+from feedline.pipe.base import PipeBase, T_co
 from feedline.run.totals import Total
 from feedline.stages.apply import Apply
 from feedline.stages.columns import Column, columns
@@ -35,7 +34,7 @@ def _plain(fn: Any) -> Any:
     return fn
 
 
-class Mapping(Text[T_co]):
+class Mapping(PipeBase[T_co]):
     def _map(self, fn: Any, cols: Any, on_error: OnError, max_skips: int | None, **options: Any) -> Pipe[Any]:
         stage = Map(self._stage, fn, columns=columns(*cols), **options)
         return self._of(with_policy(stage, skip_policy(on_error, max_skips)))
