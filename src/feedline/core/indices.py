@@ -65,7 +65,7 @@ class Indices(Stage):
     fixed_table: bool = False
     """The table never changes, and is worth a copy in a worker."""
     records: Callable[[int], Any] | None = None
-    """Where a later map looks the indices up, its function, for `Origin`. Its method `locate(index)`, if it has one,
+    """Where a later map looks the indices up, its function, for `Origin`. Its method `place(index)`, if it has one,
     gives the record's file and its number there."""
 
     name = "items"
@@ -99,7 +99,7 @@ class _Table:
 
     def __init__(self, stage: Indices) -> None:
         self._read = stage.records if stage.table is None else stage.table.__getitem__
-        self._place: Callable[[int], tuple[str, int]] | None = getattr(stage.records, "locate", None)
+        self._place: Callable[[int], tuple[str, int]] | None = getattr(stage.records, "place", None)
 
     def origins(self, number: int) -> list[Origin]:
         return unknown() if self._read is None else [Origin(self, number)]

@@ -170,6 +170,32 @@ class Batches(Lineage):
         return self.wanted() * self._n + self._offset
 
 
+class Rounds(Lineage):
+    """For a stage that reads one item of each input in a round.
+
+    An output is a whole round, as for `zip`. With `given` it is one item of a round, as for `mux`, and `given` says how
+    many of a round had been given at the mark. Make it right after opening the inputs.
+    """
+
+    logs = True
+
+    def __init__(self, ctx: Context, streams: Sequence[Stream], given: int | None = None) -> None:
+        super().__init__()
+        self._inputs = [self.reads(stream) for stream in streams]
+        self._first, self._width = ctx.start - (given or 0), 1 if given is None else len(streams)
+        self._starts: dict[Lineage, int] = {}
+        """Each input's count at the output `_first`, which is known once they have been restored."""
+        ctx.on_restore(lambda: self._starts.update((source, source.count()) for source in self._inputs))
+
+    def origins(self, output: int) -> list[Origin]:
+        rounds, turn = divmod(output - self._first, self._width)
+        sources = self._inputs if self._width == 1 else [self._inputs[turn]]
+        return [origin for source in sources for origin in source.origins(self._starts[source] + rounds)]
+
+    def needs(self, source: Lineage) -> int:
+        return self._starts.get(source, 0) + (self.wanted() - self._first) // self._width
+
+
 class Runs(Lineage, Generic[T]):
     """The base of logs in which an entry holds for a run of outputs."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush, heappushpop
 from itertools import chain, count, islice, repeat
 from operator import and_, lshift, or_
@@ -15,7 +15,7 @@ from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Permutation
 from feedline.core.lineage import Order
-from feedline.core.stage import WHOLE, Length, Share, Stage, Trait, Unary
+from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Trait, Unary
 from feedline.core.stream import Cursor
 from feedline.core.traces import Traces
 
@@ -28,6 +28,8 @@ _FEWEST_PLANNED = 4
 @dataclass(frozen=True, eq=False, repr=False)
 class _Shuffle(Unary):
     seed: int | None
+    reshuffles: bool = field(default=True, kw_only=True)
+    """Otherwise the order depends on `seed` alone, and not on the epoch, a cycle's pass, the loader or its lanes."""
 
     name = "shuffle"
 
@@ -36,7 +38,7 @@ class _Shuffle(Unary):
         return True
 
     def shape(self) -> dict[str, Any]:
-        return {} if self.seed is None else {"seed": self.seed}
+        return ({} if self.seed is None else {"seed": self.seed}) | ({} if self.reshuffles else {"reshuffle": False})
 
     def length(self, share: Share) -> Length:
         return self.source.length(share)
@@ -50,7 +52,9 @@ class Permute(_Shuffle):
 
     def take(self, indices: Indices) -> Stage:
         size = int(self.source.length(WHOLE) or 0)
-        return self.source.take(indices.then(Permutation(size, self.node, self.seed)))
+        if self.reshuffles:
+            return self.source.take(indices.then(Permutation(size, self.node, self.seed)))
+        return self.source.take(indices.then(Permutation(size, self.name, self.seed or 0, fixed=True)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,8 +68,6 @@ class Shuffle(_Shuffle):
     buffer: BufferSpec
     checkpoint: Literal["positions", "items"] = "positions"
 
-    per_lane = True
-
     @property
     def traits(self) -> Trait:
         return Trait.PORTABLE.when(self.checkpoint == "positions") | Trait.REREADS.when(
@@ -75,11 +77,15 @@ class Shuffle(_Shuffle):
     def shape(self) -> dict[str, Any]:
         return limits(self.buffer) | super().shape() | ({"checkpoint": "items"} if self.checkpoint == "items" else {})
 
+    def split(self, part: Splitter) -> Stage:
+        return self.over(part(self.source)) if self.reshuffles else super().split(part)
+
     def open(self, ctx: Context, mark: Any) -> Cursor:
         store = self.checkpoint == "items"
         backlog = Backlog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"], store=store)
         order = _ShuffleOrder(backlog, None if store else self.buffer)
-        slide = _Slide(backlog, order, self.buffer, ctx.key(seed=self.seed), 0 if mark is None else int(mark["scale"]))
+        key = ctx.key(seed=self.seed) if self.reshuffles else seeds.key(self.seed or 0, self.name)
+        slide = _Slide(backlog, order, self.buffer, key, 0 if mark is None else int(mark["scale"]))
 
         def take_mark() -> dict[str, Any]:
             return {"backlog": backlog.mark(), "scale": slide.scale}

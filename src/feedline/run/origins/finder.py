@@ -100,6 +100,8 @@ class _Replay:
         run = _QuietRun(live.run.seed, live.run.epoch, timeout=live.run.timeout, observer=OriginObserver())
         self._driver = Driver(replace(compiled, root=root), live.state_before_last(), run)
         self._driver.close_pools_at_end()
+        for lane, journals in list(live.run.journals.items()):
+            run.journals[lane] = {name: entries[:] for name, entries in list(journals.items())}
         self._padding: Padding | None = None
         if isinstance(root, LaneRoundRobin):
             ctx = Context(run, root)

@@ -8,9 +8,12 @@ done only on a replay.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from feedline.core.context import Context
+from feedline.core.indices import Indices
 from feedline.core.lineage import SPARE
 from feedline.core.origins import Origin, unknown
 from feedline.core.stage import Trait
@@ -40,7 +43,8 @@ class _Watched:
         self.wanted = True
         """False once the stage turns out to need no watching."""
         self.reads: list[_Read] = []
-        self.has_inputs = False
+        self.inputs: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
+        """The order in which the inputs were opened."""
         self._last: list[_Read] = []
         self._outputs: dict[int, list[Origin]] = {}
         self._cut_at = SPARE
@@ -50,7 +54,7 @@ class _Watched:
 
     def items(self, stream: Stream, items: Iterator[Any]) -> Iterator[Any]:
         stage = stream.ctx.stage
-        one_each = bool(stage.traits & _ONE_INPUT_EACH)
+        one_each = bool(stage.traits & _ONE_INPUT_EACH) and len(stage.inputs) == 1
         # A generator, or a stage from another package, may hold items where they cannot be seen.
         exact = one_each or (stream.has_marks and type(stage).__module__.startswith("feedline."))
         while True:
@@ -58,8 +62,8 @@ class _Watched:
             self._last = self._used()[-1:] or self._last
             if (item := next(items, _END)) is _END:
                 return
-            if self.has_inputs:
-                used = self._used() or self._last
+            if self.inputs:
+                used = sorted(self._used(), key=lambda read: self.inputs[read.stream.ctx]) or self._last
                 self._last = used[-1:]
                 found = [origin.copy() for read in (self._last if one_each else used) for origin in read.origins]
             else:
@@ -89,6 +93,7 @@ class OriginObserver:
 
     def __init__(self) -> None:
         self._watched: dict[Context, _Watched] = {}
+        self._opened = count()
 
     def _of(self, ctx: Context) -> _Watched:
         if ctx not in self._watched:
@@ -102,8 +107,10 @@ class OriginObserver:
         if own.wanted:
             lineage.observed, stream.items = own.origins, own.items(stream, stream.items)
         if parent is not None and parent.parent is not None:
+            if isinstance(stage := stream.ctx.stage, Indices) and stage.table is None and stage.records is None:
+                return  # These numbers steer their reader, and are no records.
             reader = self._of(parent)
-            reader.has_inputs = True
+            reader.inputs[stream.ctx] = next(self._opened)
             stream.items = _reporting(stream, stream.items, reader)
         elif parent is not None and parent.stage is not stream.ctx.stage:
             lineage.reach = _SHARED_REACH
