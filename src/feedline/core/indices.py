@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from feedline.core.context import Context
 
 _BLOCK = 2048
+_FIRST_BLOCK = 128
+"""Blocks start short, since a mix of many sources may want only a few items of each."""
 _RECALLED_BLOCKS = 32
 
 
@@ -137,7 +139,7 @@ class _Walk(Lineage):
         lane, lanes = ctx.share if stage.dealt else WHOLE
         self._positions = range(lane, stage.size, lanes)
         self._movers = {move: move.bind(ctx) for move in stage.moves if not isinstance(move, Shift | Within)}
-        self._next_step = step
+        self._next_step, self._block = step, _FIRST_BLOCK
         self._steps: Sequence[int] = ()
         self._indices: Sequence[int] = ()
         self._left: Iterator[int] = iter(())
@@ -151,9 +153,9 @@ class _Walk(Lineage):
 
     def _load(self) -> bool:
         while self._next_step < len(self._positions):
-            start, stop = self._next_step, min(self._next_step + _BLOCK, len(self._positions))
+            start, stop = self._next_step, min(self._next_step + self._block, len(self._positions))
             steps, indices = self._move(range(start, stop))
-            self._next_step = stop
+            self._next_step, self._block = stop, min(4 * self._block, _BLOCK)
             if indices:
                 self._start, self._steps, self._indices = start, steps, indices
                 self._left = iter(self._values(indices))

@@ -34,6 +34,10 @@ class _Shuffle(Unary):
     name = "shuffle"
 
     @property
+    def traits(self) -> Trait:
+        return Trait.ONE_FOR_ONE
+
+    @property
     def draws(self) -> bool:
         return True
 
@@ -70,8 +74,10 @@ class Shuffle(_Shuffle):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE.when(self.checkpoint == "positions") | Trait.REREADS.when(
-            self.checkpoint == "positions" and self.buffer == BufferSpec(None)
+        return (
+            super().traits
+            | Trait.PORTABLE.when(self.checkpoint == "positions")
+            | Trait.REREADS.when(self.checkpoint == "positions" and self.buffer == BufferSpec(None))
         )
 
     def shape(self) -> dict[str, Any]:

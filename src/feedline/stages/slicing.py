@@ -51,6 +51,10 @@ class _Slice(Unary):
 class Header(_Slice):
     name = "header"
 
+    @property
+    def traits(self) -> Trait:
+        return super().traits | Trait.SKIPS_BY_INDEX
+
     def length(self, share: Share) -> Length:
         if (own := self.own(share)) == 0:
             return 0
@@ -122,7 +126,7 @@ class Enumerate(OneToOne):
 
     @property
     def traits(self) -> Trait:
-        return Trait.TRANSPARENT | Trait.PORTABLE | Trait.SKIPS_BY_INDEX
+        return Trait.TRANSPARENT | Trait.PORTABLE
 
     def take(self, indices: Indices) -> Stage:
         return replace(self, source=self.source.take(indices), numbers=indices)
