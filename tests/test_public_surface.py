@@ -14,9 +14,9 @@ EXPORTS = {
     "feedline": """
         BufferSpec DEFAULT_BUFFER DataError FeedlineError Loader NetworkError Origin Pipe StateError UNBOUNDED_BUFFER
         WorkerError causal_lm center_crop decode_audio decode_image decode_video download files image_folder items
-        merge_states mix normalize per_worker profile random_resized_crop read_bytes read_csv read_json read_jsonl
-        read_lines read_parquet read_tar read_tfrecord read_tokens read_webdataset read_zip schedule traverse
-        write_shards
+        merge_states mix normalize per_worker profile random_resized_crop read_arrow read_bytes read_csv read_json
+        read_jsonl read_lines read_mds read_parquet read_tar read_tfrecord read_tokens read_webdataset read_zip
+        schedule traverse write_shards
     """,
     "feedline.extend": """
         Backlog Block Context Cursor FileIndex Format RandomFile RecordBlock Source Unary attach read_files

@@ -29,6 +29,7 @@ from feedline.pipe.readers import (
     read_zip,
 )
 from feedline.pipe.sources import items
+from feedline.pipe.tables import read_arrow, read_mds
 from feedline.pipe.tokens import read_tokens
 from feedline.pipe.weights import schedule
 from feedline.pipe.writing import write_shards
@@ -63,11 +64,13 @@ __all__ = [
     "per_worker",
     "profile",
     "random_resized_crop",
+    "read_arrow",
     "read_bytes",
     "read_csv",
     "read_json",
     "read_jsonl",
     "read_lines",
+    "read_mds",
     "read_parquet",
     "read_tar",
     "read_tfrecord",
