@@ -1,10 +1,12 @@
 import gzip
 import sys
 import tracemalloc
+import zlib
 
 import pytest
 
 import feedline as fl
+from feedline.io.compression import decompress
 from tests.io.sample_files import COMPRESSORS, KINDS, read_until_error
 
 LINES = [f"line {n} {n * 7919 % 1000}" for n in range(12_000)]
@@ -60,3 +62,15 @@ def test_a_record_that_unpacks_to_gigabytes_is_refused_in_little_memory(put, rea
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("flags", range(0, 32, 2))
+def test_a_gzip_header_may_be_split_anywhere(flags):
+    plain = gzip.compress(b"data")
+    header = plain[:3] + bytes([flags]) + plain[4:10]
+    header += b"\3\0x\0z" * bool(flags & 4) + b"name\0" * bool(flags & 8) + b"comment\0" * bool(flags & 16)
+    header += zlib.crc32(header).to_bytes(4, "little")[: flags & 2]
+    content = (header + plain[10:]) * 2
+    assert gzip.decompress(content) == b"datadata"
+    for cut in range(1, len(content)):
+        assert b"".join(decompress(iter([content[:cut], content[cut:]]), "gzip")) == b"datadata"

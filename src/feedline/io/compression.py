@@ -39,7 +39,7 @@ def decompress(chunks: Iterator[bytes], compression: str) -> Iterator[bytes]:
                 # Tape blocking and the xz format allow zeros between and after members.
                 if not (data := data.lstrip(b"\0")):
                     break
-                member = new_member()
+                member = new_member(data)
             try:
                 output = member.decompress(data, _OUTPUT_BYTES)
             except errors as error:
@@ -70,39 +70,55 @@ class _Inflater:
         return output
 
 
-_Codec = tuple[Callable[[], Any], Any]
-"""What makes the decompressor for one member, and the exception that it raises."""
+_Codec = tuple[Callable[[bytes], Any], Any]
+"""What makes the decompressor for the member that starts with some bytes, and the exception that it raises."""
 
 
 def _gzip() -> _Codec:
     try:
         from isal import isal_zlib
     except ImportError:
-        return lambda: _Inflater(zlib.decompressobj(wbits=31)), zlib.error
-    return lambda: _Inflater(isal_zlib.decompressobj(wbits=31)), isal_zlib.error
+        return lambda start: _Inflater(zlib.decompressobj(wbits=31)), zlib.error
+
+    def new_member(start: bytes) -> _Inflater:
+        # ISA-L loses its place in a header that comes in pieces.
+        return _Inflater((isal_zlib if _holds_gzip_header(start) else zlib).decompressobj(wbits=31))
+
+    return new_member, (isal_zlib.error, zlib.error)
+
+
+def _holds_gzip_header(data: bytes) -> bool:
+    """Ten bytes, and as their flags say: an extra field with its length, a name, a comment and a checksum."""
+    flags, end = data[3] if len(data) > 3 else 0, 10
+    if flags & 4:
+        end += 2 + int.from_bytes(data[end : end + 2], "little")
+    for text in (8, 16):
+        if flags & text:
+            end = data.find(0, end) + 1 or len(data)
+    return end + (flags & 2) < len(data)
 
 
 def _zlib() -> _Codec:
-    return lambda: _Inflater(zlib.decompressobj()), zlib.error
+    return lambda start: _Inflater(zlib.decompressobj()), zlib.error
 
 
 def _bzip2() -> _Codec:
     import bz2
 
-    return bz2.BZ2Decompressor, OSError
+    return lambda start: bz2.BZ2Decompressor(), OSError
 
 
 def _xz() -> _Codec:
     import lzma
 
-    return lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError
+    return lambda start: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError
 
 
 def _zstd() -> _Codec:
     zstd = zstd_module()
     # Corpora packed with `zstd --long=31` need a larger window than the library accepts unasked.
     window = zstd.DecompressionParameter.window_log_max
-    return lambda: zstd.ZstdDecompressor(options={window: window.bounds()[1]}), zstd.ZstdError
+    return lambda start: zstd.ZstdDecompressor(options={window: window.bounds()[1]}), zstd.ZstdError
 
 
 def zstd_module() -> Any:

@@ -14,6 +14,7 @@ from feedline.io.compression import BrokenStream, decompress
 CHUNK_BYTES = 1 << 16
 _PIECE_BYTES = 1 << 26
 NEXT_FILE = 'Pass on_error="skip" to go on with the next file.'
+RAISE_LIMIT = 'Raise max_record_bytes if it is sound, or pass on_error="skip" to leave it out.'
 NEXT_RECORD = 'Pass on_error="skip" to leave out such records.'
 
 
@@ -164,11 +165,7 @@ class Source:
         return DataError(f"{self.name}, {place}: {what}.\n{advice}")
 
     def too_large(self, place: str, limit: int) -> DataError:
-        return self.fault(
-            place,
-            f"the record is larger than max_record_bytes={limit:,}",
-            'Raise max_record_bytes if it is sound, or pass on_error="skip" to leave it out.',
-        )
+        return self.fault(place, f"the record is larger than max_record_bytes={limit:,}", RAISE_LIMIT)
 
 
 def raise_unless_damage(error: Exception) -> None:

@@ -138,7 +138,7 @@ print(len(list(fl.read_parquet("a.parquet", on_error=print))))
     assert re.search(r"row 2: .*nanoseconds, which need pandas.*\n1\n", run_alone(program, tmp_path), re.DOTALL)
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 2, 1)])
 def test_tensors_keep_their_shape_wherever_they_are(tmp_path, axes):
     arrays = np.arange(48).reshape(2, 2, 3, 4).transpose(axes)
     tensors = pyarrow.FixedShapeTensorArray.from_numpy_ndarray(arrays)

@@ -4,7 +4,7 @@ A format turns one open file into records, each with the offset from which it ca
 the rest for every format: listing, URLs, unpacking, dividing files among lanes, skipping errors and resuming.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Self
 
@@ -41,13 +41,19 @@ class Block(NamedTuple):
     locate: Callable[[int], int]
     """The line, byte, row or member (as `unit` says) of the item at an index."""
     damaged: bool = False
+    side_files: Collection[int] = ()
+    """The indices of items that are no data, such as `.DS_Store`. They stay, since saved states count them."""
     numbers: list[int] | None = None
     """Set by the reader stage where a lane keeps only some of a block's records: their numbers in the file."""
 
     def only(self, kept: list[int]) -> "Block":
         """The block without the items whose index is not in `kept`."""
-        locate = self.locate
-        return self._replace(items=[self.items[index] for index in kept], locate=lambda index: locate(kept[index]))
+        locate, side_files = self.locate, self.side_files
+        return self._replace(
+            items=[self.items[index] for index in kept],
+            locate=lambda index: locate(kept[index]),
+            side_files=side_files and {new for new, old in enumerate(kept) if old in side_files},
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,16 @@ from typing import Any
 
 from feedline.core.errors import DataError
 from feedline.io.formats.format import BLOCK_BYTES, Block, FilePosition
-from feedline.io.formats.json_values import MAX_DEPTH, TooDeep, describe_invalid, excerpt, too_deep
+from feedline.io.formats.json_values import (
+    ALWAYS_FITS,
+    MAX_DEPTH,
+    TooDeep,
+    TooManyValues,
+    describe_invalid,
+    end_of_budget,
+    excerpt,
+    too_deep,
+)
 from feedline.io.formats.jsonl import PADDING
 from feedline.io.formats.text import UNDECODED, Text, TextFormat
 from feedline.io.source import NEXT_FILE, Source
@@ -68,11 +77,16 @@ class _Window:
         self._offset, self._line = max(start[0], text.first), start[1]
         self._source.move_to(self._offset)
         self._clean = True
+        self._surplus, self._surplus_at = "", 0
+        """Text that was read with a long value and lies past it. It comes back into the window bit by bit."""
         self.text = ""
         self.at = 0
 
     def drop_read(self) -> FilePosition:
         done, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
+        if len(self.text) > 4 * BLOCK_BYTES:
+            self._surplus, self._surplus_at = self.text + self._surplus[self._surplus_at :], 0
+            self.text = ""
         self._offset += self._bytes_in(done)
         self._line += done.count("\n")
         return self._offset, self._line
@@ -92,10 +106,15 @@ class _Window:
     def value(self) -> Any:
         begin = self.at
         while True:
+            text = self.text
+            if len(text) - begin > ALWAYS_FITS:
+                text = text[: end_of_budget(text, begin, self._file.limit)]
             try:
-                value, end = _DECODER.raw_decode(self.text, begin)
+                value, end = _DECODER.raw_decode(text, begin)
             except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos >= len(self.text) - _LONGEST_TOKEN
+                may_go_on = error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_TOKEN
+                if may_go_on and len(text) < len(self.text):
+                    raise self._over_limit(begin, str(TooManyValues(self._file.limit))) from None
                 if may_go_on and self._extend(begin):
                     continue
                 if may_go_on:
@@ -144,7 +163,12 @@ class _Window:
         held = len(self.text) - begin
         if held > self._file.limit + _LONGEST_TOKEN:
             raise self._too_large(begin)
-        data = self._source.stream.read(max(BLOCK_BYTES, min(held, self._file.limit - held)))
+        wanted = max(BLOCK_BYTES, min(held, self._file.limit - held))
+        if more := self._surplus[self._surplus_at : self._surplus_at + wanted]:
+            self._surplus_at += len(more)
+            self.text += more
+            return True
+        self._surplus, data = "", self._source.stream.read(wanted)
         more = self._decoder.decode(data, final=not data)
         self._clean = self._clean and (more.isascii() or not UNDECODED.search(more))
         self.text += more
@@ -157,7 +181,9 @@ class _Window:
         return f"line {self._line + self.text.count(chr(10), 0, at):,}"
 
     def _too_large(self, at: int) -> DataError:
-        what = f"the value is larger than max_record_bytes={self._file.limit:,}"
+        return self._over_limit(at, f"the value is larger than max_record_bytes={self._file.limit:,}")
+
+    def _over_limit(self, at: int, what: str) -> DataError:
         return self._source.fault(self._place(at), what, f"Raise max_record_bytes if it is sound. {NEXT_FILE}")
 
     def _invalid(self, at: int, why: str) -> DataError:

@@ -1,16 +1,59 @@
-"""Parsing one JSON value as Python's `json` would, at msgspec's speed, and within a bound on nesting."""
+"""Parsing one JSON value as Python's `json` would, at msgspec's speed, within bounds on nesting and memory."""
 
 import gc
 import json
 from functools import cache
 from typing import Any
 
+from feedline.io.formats.format import MAX_TEXT_BYTES
+
 MAX_DEPTH = 256
+MAX_EXPANSION = 4
+"""A value may take this many times `max_record_bytes` in memory once it is parsed, and 256 MiB in any case."""
+
+_LEAST_BUDGET = 1 << 28
+# About what Python needs for the object that each of these characters stands for.
+_BYTES_FOR = {"{": 96, "[": 96, ":": 64, ",": 24}
+ALWAYS_FITS = _LEAST_BUDGET // max(_BYTES_FOR.values())
+"""Text of this length stays within the budget whatever it holds."""
+_PIECE = 1 << 18
 
 
 class TooDeep(ValueError):
     def __init__(self) -> None:
         super().__init__(f"the JSON is nested more than {MAX_DEPTH} levels deep")
+
+
+class TooManyValues(ValueError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            f"the JSON holds so many values that it would take more than {_budget(limit):,} bytes of memory, "
+            f"which is the most for max_record_bytes={limit:,}"
+        )
+
+
+def _budget(limit: int) -> int:
+    return max(_LEAST_BUDGET, MAX_EXPANSION * limit)
+
+
+def end_of_budget(text: str | bytes, start: int, limit: int) -> int:
+    """How far JSON can be parsed from `start` on within the budget of memory. `{},` takes 25 times its length."""
+    room, in_string = _budget(limit), False
+    if (len(text) - start) * max(_BYTES_FOR.values()) <= room:
+        return len(text)
+    escape = ""
+    for at in range(start, len(text), _PIECE):
+        raw = text[at : at + _PIECE]
+        piece = escape + (raw if isinstance(raw, str) else raw.decode("latin-1"))
+        piece = piece.replace("\\\\", "").replace('\\"', "")
+        escape = "\\" * piece.endswith("\\")
+        parts = piece.split('"')
+        outside = "".join(parts[in_string::2])
+        in_string ^= len(parts) % 2 == 0
+        room -= sum(outside.count(character) * size for character, size in _BYTES_FOR.items())
+        if room < 0:
+            return at
+    return len(text)
 
 
 @cache
@@ -38,8 +81,10 @@ def parse_lines(data: bytes) -> list[Any] | None:
     return None if any(map(gc.is_tracked, values)) and too_deep(values) else values
 
 
-def parse(text: bytes | str) -> Any:
-    """Parse a whole value, or raise `ValueError`."""
+def parse(text: bytes | str, limit: int = MAX_TEXT_BYTES) -> Any:
+    """Parse a whole value, or raise `ValueError`. `limit` is the reader's `max_record_bytes`."""
+    if len(text) > ALWAYS_FITS and end_of_budget(text, 0, limit) < len(text):
+        raise TooManyValues(limit)
     try:
         try:
             value = _decoder().decode(text)

@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
 from feedline.io.formats.format import Block, FilePosition
-from feedline.io.formats.json_values import describe_invalid, parse, parse_lines
+from feedline.io.formats.json_values import ALWAYS_FITS, TooManyValues, describe_invalid, parse, parse_lines
 from feedline.io.formats.text import BOM, LineFormat, Text
-from feedline.io.source import NEXT_RECORD, Source
+from feedline.io.source import NEXT_RECORD, RAISE_LIMIT, Source
 
 # Files joined by `cat` have marks in the middle, DOS tools end a file with Ctrl-Z, and RFC 7464 starts lines with RS.
 PADDING = f" \t\r\n\x1a\x1e{BOM}"
@@ -45,7 +45,7 @@ class JsonLines(LineFormat):
     def first_record(self, data: bytes, file: BinaryIO, name: str) -> Any:
         if self.encoding is None:
             with suppress(ValueError):
-                return parse(data)
+                return parse(data, self.max_record_bytes)
         file.seek(0)
         mark = BOM_UTF8 if file.read(len(BOM_UTF8)) == BOM_UTF8 else b""  # It overrules `encoding`.
         return next(self.records(io.BytesIO(mark + data), name))
@@ -53,7 +53,7 @@ class JsonLines(LineFormat):
 
 def _parse_at_once(text: Text, data: bytes) -> list[Any] | None:
     """Parse a chunk with nothing odd in it, or return None."""
-    odd = len(data) > text.limit or text.cr_ends_lines or text.encoding != "utf-8"
+    odd = len(data) > min(text.limit, ALWAYS_FITS) or text.cr_ends_lines or text.encoding != "utf-8"
     return None if odd else parse_lines(data)
 
 
@@ -65,7 +65,7 @@ def parse_line(text: Text, raw: bytes, place: Callable[[], str]) -> Any:
     if not (value := line.strip(PADDING)):
         return _BLANK
     try:
-        return parse(value)
+        return parse(value, text.limit)
     except json.JSONDecodeError as error:
         spans_lines = value[-1] in "[{," and value[0] in "[{"
         return text.source.fault(
@@ -73,5 +73,7 @@ def parse_line(text: Text, raw: bytes, place: Callable[[], str]) -> Any:
             describe_invalid(value, error.pos, error.msg),
             f"If the file is one JSON document, use read_json. {NEXT_RECORD}" if spans_lines else NEXT_RECORD,
         )
+    except TooManyValues as error:
+        return text.source.fault(place(), str(error), RAISE_LIMIT)
     except ValueError as error:
         return text.source.fault(place(), str(error))

@@ -8,14 +8,20 @@ from typing import Any
 
 from feedline.core import checks
 from feedline.core.errors import DataError
-from feedline.io.formats.format import Block, FilePosition
+from feedline.io.formats.format import MAX_TEXT_BYTES, Block, FilePosition
 from feedline.io.formats.table_boundaries import row_start
 from feedline.io.formats.table_layout import QUOTING_ADVICE, TableLayout, allow_cells_of, find_layout
 from feedline.io.formats.text import BOM, UNDECODED, Places, Text, TextFormat
-from feedline.io.source import NEXT_RECORD, Source
+from feedline.io.source import NEXT_FILE, NEXT_RECORD, RAISE_LIMIT, Source
 
 # Each row makes a list and a dict. With few of them alive at once, the garbage collector never has cause to run.
 _BLOCK_BYTES = 1 << 14
+# A line or a cell takes far more memory than its characters, so a row may have one of them for so many bytes of
+# `max_record_bytes`. A lower limit than the default leaves these counts as they are.
+_BYTES_FOR_A_LINE = 512
+_BYTES_FOR_A_CELL = 64
+# After a quote that does not close, parsing starts again on the next line. It gives up after this many rows' worth.
+_MOST_RETRIES = 4
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 Converter = Callable[[str], Any]
@@ -50,6 +56,8 @@ class Table(TextFormat):
         for offset, data in text.chunks(offset, stop):  # noqa: B020
             block, lines = parser.parse((offset, line), data)
             yield block
+            if parser.given_up:
+                raise parser.given_up
             line += lines if line else 0
 
     def _layout(self, text: Text) -> TableLayout | None:
@@ -83,7 +91,11 @@ def table_format(header: Any, types: Any, delimiter: Any, quoting: Any, skip_row
     )
 
 
-class _TooLong(Exception):
+class _OverLimit(Exception):
+    """A row has passed a limit before its end. The text names the limit."""
+
+
+class _TooManyCells(Exception):
     pass
 
 
@@ -92,6 +104,11 @@ class _Parser:
         self._text = text
         self._source = text.source
         self._layout = layout
+        self._most_bytes = max(text.limit, MAX_TEXT_BYTES)
+        self._most_lines = self._most_bytes // _BYTES_FOR_A_LINE
+        self._most_cells = self._most_bytes // _BYTES_FOR_A_CELL
+        self.given_up: DataError | None = None
+        """Set when the rest of the file is lost."""
         self._doubts_quotes = table.quoting is None and layout.delimiter == "\t"
         self._types = [(column, _converter(convert)) for column, convert in table.types]
         for column, _ in self._types:
@@ -120,7 +137,8 @@ class _Parser:
     def _split(self, data: bytes, count: int) -> list[list[str]] | None:
         """Split a chunk that has no quoted cell and nothing odd, or return None."""
         layout = self._layout
-        if layout.spaced or len(data) > self._text.limit or (layout.quoting != csv.QUOTE_NONE and b'"' in data):
+        is_long = len(data) > min(self._text.limit, self._most_cells)
+        if layout.spaced or is_long or (layout.quoting != csv.QUOTE_NONE and b'"' in data):
             return None
         try:
             lines = data.decode(self._text.encoding).splitlines()
@@ -144,24 +162,31 @@ class _Parser:
         firsts: list[int] = []
         sound, at, count, doubts = True, 0, len(raw), self._doubts_quotes
 
+        held = retried = 0
+
         def further_lines() -> Iterator[str]:
-            nonlocal odd
+            nonlocal odd, held
             odd, held = True, sum(map(len, raw[at:]))
+            cells = self._count_delimiters(lines[at:])
             while more := text.line().splitlines(True):
                 held += sum(map(len, more))
                 raw.extend(more)
                 lines.extend(line.decode(text.encoding, "surrogateescape") for line in more)
                 if held > text.limit:
-                    raise _TooLong
+                    raise _OverLimit(f"max_record_bytes={text.limit:,}")
+                if len(lines) - at > self._most_lines:
+                    raise _OverLimit(f"{self._most_lines:,} lines, the most that max_record_bytes allows")
+                cells = self._count_delimiters(lines[-len(more) :], cells)
                 allow_cells_of(held)
                 yield from lines[-len(more) :]
             self._source.check_end()
 
         while at < len(lines):
             base = at
-            reader = self._layout.reader(
-                chain(map(lines.__getitem__, range(at, len(lines))) if at else iter(lines), further_lines())
-            )
+            known: Iterator[str] = map(lines.__getitem__, range(at, len(lines))) if at else iter(lines)
+            if held or size > self._most_cells:
+                known = map(self._checked, known)
+            reader = self._layout.reader(chain(known, further_lines()))
             try:
                 for row in reader:
                     end = base + reader.line_num
@@ -173,12 +198,29 @@ class _Parser:
                     if at >= count:
                         count = len(lines)
                         break
-            except (csv.Error, _TooLong) as error:
+            except (csv.Error, _OverLimit, _TooManyCells) as error:
                 # Only the first line is given up. The lines after it are more likely rows than the rest of a cell.
                 rows.append(self._quote_fault(error, raw[at], places.describe(at)))
                 firsts.append(at)
+                end = base + reader.line_num
+                retried += sum(map(len, raw[at + 1 : end])) + _BYTES_FOR_A_LINE * (end - at - 1)
+                if retried > _MOST_RETRIES * self._most_bytes:
+                    what = f"has quotes that do not close in row after row, up to {places.describe(at)}"
+                    self.given_up = self._source.broken(what, f"{QUOTING_ADVICE} {NEXT_FILE}")
+                    return rows, firsts, False
                 sound, at, count = False, at + 1, len(lines)
         return rows, firsts, sound
+
+    def _count_delimiters(self, lines: Iterable[str], before: int = 0) -> int:
+        count = before + sum(line.count(self._layout.delimiter) for line in lines)
+        if count > self._most_cells:
+            raise _TooManyCells
+        return count
+
+    def _checked(self, line: str) -> str:
+        if len(line) > self._most_cells:
+            self._count_delimiters([line])
+        return line
 
     def _check(
         self, row: list[str], raw: list[bytes], lines: list[str], at: int, end: int, places: Places
@@ -200,8 +242,11 @@ class _Parser:
     def _quote_fault(self, error: Exception, line: bytes, place: str) -> DataError:
         if len(line) > self._text.limit:
             return self._source.too_large(place, self._text.limit)
-        if isinstance(error, _TooLong):
-            what = f"a quote opens here and does not close within max_record_bytes={self._text.limit:,}"
+        if isinstance(error, _TooManyCells):
+            what = f"the row has more than {self._most_cells:,} delimiters, the most that max_record_bytes allows"
+            return self._source.fault(place, what, f"Check for a quote that does not close. {RAISE_LIMIT}")
+        if isinstance(error, _OverLimit):
+            what = f"a quote opens here and does not close within {error}"
         elif "end of data" in str(error):
             what = "a quote opens here and never closes"
         else:

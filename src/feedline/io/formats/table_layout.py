@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import compress, count
 from typing import NamedTuple
 
 from feedline.io.formats.format import BLOCK_BYTES, FilePosition
@@ -12,6 +13,7 @@ from feedline.io.formats.text import Text
 _DELIMITERS = ",\t;|"
 _SAMPLE_ROWS = 64
 _MAX_SAMPLE_BYTES = 1 << 24
+_MAX_SAMPLE_LINES = 1 << 15
 _MAX_TITLE_ROWS = 8
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?[,;\t]*\r*\n?', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d([eE][-+]?\d+)?%?")
@@ -41,7 +43,7 @@ class _Row(NamedTuple):
 
     @property
     def filled(self) -> int:
-        return sum(1 for cell in self.cells if cell.strip())
+        return sum(map(bool, map(str.strip, filter(None, self.cells))))
 
 
 def find_layout(
@@ -55,6 +57,7 @@ def find_layout(
         delimiter, top = delimiter or hint[1].decode("latin-1"), max(top, 1)
     allow_cells_of(sum(map(len, lines)))
 
+    guessed = delimiter is None
     delimiter = delimiter or _choose_delimiter(text, lines, top, quoting, complete)
     rows = _rows(lines, top, delimiter, quoting, complete)
     if not rows:
@@ -63,7 +66,7 @@ def find_layout(
         text.source.check_end()
         return None
     if header is True and skip_rows is None:
-        rows = rows[_header_index(text, rows, lines) :]
+        rows = rows[_header_index(text, rows, lines, guessed) :]
     first = rows[0]
     line = "".join(lines[first.first : first.end])
     spaced = header is True and 0 < len(first.cells) - 1 <= line.count(delimiter + " ") == line.count(delimiter)
@@ -108,7 +111,11 @@ def _first_lines(text: Text, skip_rows: int) -> tuple[list[bytes], bool]:
         if len(head) < size:
             return lines, True
         filled = sum(map(bool, map(bytes.strip, lines[skip_rows:])))
-        if filled > _MAX_TITLE_ROWS or size >= min(_MAX_SAMPLE_BYTES, 2 * text.limit):
+        if (
+            filled > _MAX_TITLE_ROWS
+            or len(lines) > skip_rows + _MAX_SAMPLE_LINES
+            or size >= min(_MAX_SAMPLE_BYTES, 2 * text.limit)
+        ):
             return lines[:-1], False
         size *= 4
 
@@ -168,8 +175,8 @@ def _choose_delimiter(text: Text, lines: list[str], top: int, quoting: int, comp
     return best[0]
 
 
-def _header_index(text: Text, rows: list[_Row], lines: list[str]) -> int:
-    """Find the header below a title, where that is beyond doubt."""
+def _header_index(text: Text, rows: list[_Row], lines: list[str], guessed: bool) -> int:
+    """Find the header below a title, where that is beyond doubt. `guessed` says that the delimiter was not given."""
     width = _usual_width(rows[1:])
     if width < 2 or not rows[0].cells or (rows[0].filled > 1 and len(rows[0].cells) >= width):
         return 0
@@ -194,8 +201,9 @@ def _header_index(text: Text, rows: list[_Row], lines: list[str]) -> int:
     columns = zip(*(row.cells for row in body if len(row.cells) == width), strict=True)
     over_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in columns)
     one_cell_each = all(row.filled == 1 for row in rows[:index])
-    # One column of free text could hold a delimiter in each row, but hardly the same number of several.
-    wide_and_even = width > 2 and {len(row.cells) for row in body} == {width}
+    # The delimiter was guessed from even rows. Unless the first line has it too, they may be one column of lists.
+    is_certain = not guessed or len(rows[0].cells) > 1
+    wide_and_even = is_certain and width > 2 and {len(row.cells) for row in body} == {width}
     if is_header and ((one_cell_each and (over_numbers or set_apart or wide_and_even)) or (over_numbers and set_apart)):
         return index
     raise text.source.fault(
@@ -208,13 +216,14 @@ def _header_index(text: Text, rows: list[_Row], lines: list[str]) -> int:
 
 def _names(text: Text, place: str, cells: list[str], body: list[_Row]) -> list[str]:
     names = [cell.strip() for cell in cells]
-    while not names[-1] and not any(any(row.cells[len(names) - 1 : len(names)]) for row in body):
+    used = max((index for row in body for index in compress(count(1), row.cells[: len(names)])), default=0)
+    while not names[-1] and len(names) > used:
         names.pop()
-    for name, count in Counter(names).items():
-        if count > 1:
+    for name, times in Counter(names).items():
+        if times > 1:
             raise text.source.fault(
                 place,
-                f"the header has {count} columns named {name!r}",
+                f"the header has {times} columns named {name!r}",
                 "Name the columns yourself with header=[...] and skip_rows=, or pass header=False to get lists.",
             )
     return names

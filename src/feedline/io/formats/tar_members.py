@@ -3,7 +3,6 @@
 `tarfile` is many times slower, and in streaming mode takes an archive that is cut in or before a header for complete.
 """
 
-import logging
 import re
 import struct
 import zlib
@@ -13,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 from feedline.core.errors import DataError
+from feedline.core.terminal import log
 from feedline.io.source import CHUNK_BYTES, NEXT_FILE, Source
 
 HEADER_BYTES = 512
@@ -26,13 +26,12 @@ _WITHOUT_DATA = frozenset(b"123456")
 _LONG_NAME, _SPARSE = b"LS"
 _PAX = frozenset(b"xX")
 _EXTENSIONS = frozenset(b"xXLK")
-_PAX_KEYS = re.compile(rb" (?:path=|size=|GNU\.sparse\.)")
+_PAX_KEYS = re.compile(rb" (?:path|size|GNU\.sparse\.name)=")
+_PAX_SIZE = re.compile(rb"\d{1,18}\n")
 _MAX_EXTENSION_BYTES = 1 << 20
 # No blocking factor in use pads more. A longer run is what a download into a preallocated file leaves when it stops.
 _MAX_PADDING_BYTES = 1 << 21
 _HOPS_TO_TRUST = 32
-
-_log = logging.getLogger("feedline")
 
 Member = tuple[int, int, str, Any]
 """The offset of its first header, its size, its name, and its bytes or the `DataError` that stands for them."""
@@ -74,7 +73,7 @@ def members(source: Source, offset: int, limit: int, *, with_data: bool = True) 
         if extended and kind not in _EXTENSIONS:
             raw_name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or raw_name
             size = int(extended.get(b"size", size))
-            if any(key.startswith(b"GNU.sparse.") for key in extended):
+            if b"sparse" in extended:
                 kind = _SPARSE
             extended = {}
         if size < 0:
@@ -99,7 +98,7 @@ def members(source: Source, offset: int, limit: int, *, with_data: bool = True) 
             padded = 0
             if kind in _LINKS and not warned:
                 warned = True
-                _log.warning("%s holds links, such as %s. They have no data and are passed over.", source.name, name)
+                log.warning("%s holds links, such as %s. They have no data and are passed over.", source.name, name)
         elif kind == _SPARSE:
             what = f"holds the sparse member {name}, at byte {first:,}, which cannot be read"
             raise source.broken(what, f"Pack it again without --sparse. {NEXT_FILE}")
@@ -189,10 +188,12 @@ def _extension(source: Source, offset: int, kind: int, size: int) -> dict[bytes,
         digits = data[at : at + 20].partition(b" ")[0]
         end = at + int(digits) if digits.isdigit() else at
         key, equals, value = data[at + len(digits) + 1 : end].partition(b"=")
-        if end > size or not equals or value[-1:] != b"\n" or (key == b"size" and not value[:-1][:21].isdigit()):
+        if end > size or not equals or value[-1:] != b"\n" or (key == b"size" and not _PAX_SIZE.fullmatch(value)):
             raise source.broken(f"has a damaged PAX header at byte {offset:,}")
         if _PAX_KEYS.match(data, at + len(digits)):
             fields[key] = value[:-1]
+        if key.startswith(b"GNU.sparse."):
+            fields[b"sparse"] = b""
         at = end
     return fields
 

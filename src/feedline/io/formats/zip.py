@@ -1,5 +1,6 @@
 """Zip archives."""
 
+import copy
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,14 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from feedline.io.compression import BrokenStream, decompress
 from feedline.io.formats.format import Block, FilePosition, Format, in_blocks
-from feedline.io.formats.tar import member_path
+from feedline.io.formats.member_names import member_path, with_side_files
 from feedline.io.source import CHUNK_BYTES, Source, raise_unless_damage
 
 if TYPE_CHECKING:
     from zipfile import ZipFile, ZipInfo
 
 _ENTRY_BYTES = 256
+_STORED, _BZIP2, _LZMA = 0, 12, 14
+_LZMA_PIECE_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +33,8 @@ class Zip(Format):
                 (number, entries[number].file_size + _ENTRY_BYTES, self._read(source, archive, entries[number]))
                 for number in range(len(entries))[start[0] : stop]
             )
-            yield from in_blocks(records, self.unit)
+            for block in in_blocks(records, self.unit):
+                yield with_side_files(source, block)
 
     def boundary(self, source: Source, part: int, whole: int) -> int:
         with _opened(source) as (_, entries):
@@ -39,14 +44,35 @@ class Zip(Format):
         place = f"member {entry.filename} at byte {entry.header_offset:,}"
         if entry.file_size > self.max_record_bytes:
             return source.too_large(place, self.max_record_bytes)
+        if entry.flag_bits & 1:
+            return source.fault(place, "it is encrypted", "feedline takes no passwords: unpack the archive first.")
         try:
-            with archive.open(entry) as member:
-                # In pieces, since one large read unpacks everything before it holds the result against the stated size.
-                data = b"".join(iter(partial(member.read, CHUNK_BYTES), b""))
+            data = _unpack(archive, entry)
         except _damage() as error:
             raise_unless_damage(error)
             return source.fault(place, f"it cannot be unpacked ({str(error) or 'it is cut'})")
         return member_path(source.name, entry.filename), data
+
+
+def _unpack(archive: "ZipFile", entry: "ZipInfo") -> bytes:
+    """Unpack a member, in little more memory than its entry states, however much it really holds."""
+    if entry.compress_type != _BZIP2:
+        # `zipfile` unpacks all that one read takes in before it holds the result against the stated size.
+        piece = _LZMA_PIECE_BYTES if entry.compress_type == _LZMA else CHUNK_BYTES
+        with archive.open(entry) as member:
+            return b"".join(iter(partial(member.read, piece), b""))
+    # Its smallest read of bzip2 data can unpack to gigabytes, so that is taken as it is stored.
+    stored: Any = copy.copy(entry)
+    stored.compress_type, stored.file_size, stored.CRC = _STORED, entry.compress_size, None
+    data = bytearray()
+    with archive.open(stored) as member:
+        for more in decompress(iter(partial(member.read, CHUNK_BYTES), b""), "bzip2"):
+            data += more
+            if len(data) > entry.file_size:
+                break
+    if len(data) != entry.file_size or zlib.crc32(data) != entry.CRC:
+        raise ValueError("its size or checksum is wrong")
+    return bytes(data)
 
 
 @contextmanager
@@ -75,4 +101,15 @@ def _damage() -> tuple[type[Exception], ...]:
     import struct
     import zipfile
 
-    return zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, EOFError, RuntimeError, ValueError, OSError
+    return (
+        BrokenStream,
+        OverflowError,
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        struct.error,
+        EOFError,
+        RuntimeError,
+        ValueError,
+        OSError,
+    )

@@ -67,6 +67,8 @@ class Reading:
         self._order_length = 0
         self._empty_files = 0
         self._unrestored = mark
+        # The first release gave the side files in archives as records, and its states count outputs that way.
+        self._with_side_files = mark is not None and bool(mark.get("with side files", True))
         self.lineage = ReadLineage()
         ctx.on_close(self._close)
         ctx.on_interrupt(self._interrupt)
@@ -100,7 +102,12 @@ class Reading:
             return self._unrestored
         slots = self._in_turn(self._turns_taken()) if self._order_length else self._slots
         files = [(slot.task.deal, slot.task.number, slot.stamp, slot.place, slot.index) for slot in slots]
-        return {"feed": self._feed.mark(), "files": files, "skips": self._skips.mark()}
+        return {
+            "feed": self._feed.mark(),
+            "files": files,
+            "skips": self._skips.mark(),
+            "with side files": self._with_side_files,
+        }
 
     def trace(self) -> FilePlace | None:
         if not self._slots:
@@ -129,8 +136,12 @@ class Reading:
                 # The slot moves on only once the error is skipped, so a state saved after it was raised meets it again.
                 self._skips.handle(block.items[index])
                 slot.end += 1
+            elif index in block.side_files and not self._with_side_files:
+                slot.end += 1
             else:
                 items, end = block.items, len(block.items)
+                if block.side_files:
+                    end = min((at for at in block.side_files if at > index), default=end)
                 if block.damaged:
                     end = next((at for at in range(index, end) if type(items[at]) is DataError), end)
                 slot.run, slot.end = iter(items if end - index == len(items) else items[index:end]), end
