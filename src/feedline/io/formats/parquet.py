@@ -80,13 +80,13 @@ class Parquet(Format):
 class OpenParquet:
     """A file whose footer has been read and checked against the format's options."""
 
-    def __init__(self, format: Parquet, source: Source, stream: BinaryIO) -> None:
+    def __init__(self, format: Parquet, source: Source, stream: BinaryIO, metadata: Any = None) -> None:
         self._format, self._source, self._stream = format, source, stream
         parquet = require("pyarrow.parquet", "parquet", "Parquet")
         try:
             # With a buffer, PyArrow reads a column's pages as it needs them, and not the whole row group at once.
             self.file = parquet.ParquetFile(
-                stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+                stream, metadata=metadata, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
             )
             names = self.file.schema_arrow.names
             paths = [*names, *(column.path for column in self.file.schema)]
