@@ -72,8 +72,10 @@ def test_strings_are_told_from_structure_wherever_a_piece_ends(monkeypatch, piec
     monkeypatch.setattr(json_values, "_PIECE", piece)
     monkeypatch.setattr(json_values, "_LEAST_BUDGET", 96 + 2 * 24)
     text = json.dumps(['\\"[[', "\\", '[\\\\"['])
-    assert json_values.end_of_budget(text, 0, 1) == len(text)
-    assert json_values.end_of_budget(f"{text},", 0, 1) <= len(text)
+    assert json_values.measure(f"{text},,", 0, 1)
+    assert not json_values.measure(text[:-1], 0, 1)
+    with pytest.raises(json_values.TooManyValues):
+        json_values.measure(f"{text[:-1]},", 0, 1)
 
 
 def test_short_elements_after_a_long_one_come_in_small_blocks_and_resume(put):

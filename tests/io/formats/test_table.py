@@ -148,7 +148,7 @@ def test_any_error_of_a_converter_has_its_line_and_can_be_skipped(put):
     assert [row["label"] for row in fl.read_csv(path, types=types, on_error="skip")] == [0, 1]
 
 
-@pytest.mark.parametrize("delimiter", ",;|\t")
+@pytest.mark.parametrize("delimiter", ";|\t")
 def test_a_guessed_delimiter_alone_does_not_make_a_title_of_the_header(put, delimiter):
     rows = [delimiter.join(letters) for letters in ("abc", "def", "ghi")]
     path = put("a.csv", "\n".join(["tags", *rows]))

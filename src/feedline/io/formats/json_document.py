@@ -11,13 +11,12 @@ from typing import Any
 from feedline.core.errors import DataError
 from feedline.io.formats.format import BLOCK_BYTES, Block, FilePosition
 from feedline.io.formats.json_values import (
-    ALWAYS_FITS,
     MAX_DEPTH,
     TooDeep,
     TooManyValues,
     describe_invalid,
-    end_of_budget,
     excerpt,
+    measure,
     too_deep,
 )
 from feedline.io.formats.jsonl import PADDING
@@ -28,6 +27,8 @@ _SPACE = re.compile(f"[{PADDING}]*")
 _DECODER = json.JSONDecoder()
 # A token that the end of the window cuts, such as `-Infinity` or an escaped pair, misleads no further back than this.
 _LONGEST_TOKEN = 16
+# A longer value is measured first, and parsed only once it is there in full.
+_PARSED_ON_TRIAL = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,15 +107,12 @@ class _Window:
     def value(self) -> Any:
         begin = self.at
         while True:
-            text = self.text
-            if len(text) - begin > ALWAYS_FITS:
-                text = text[: end_of_budget(text, begin, self._file.limit)]
+            if len(self.text) - begin > _PARSED_ON_TRIAL and not self._ends_in_window(begin) and self._extend(begin):
+                continue
             try:
-                value, end = _DECODER.raw_decode(text, begin)
+                value, end = _DECODER.raw_decode(self.text, begin)
             except json.JSONDecodeError as error:
-                may_go_on = error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_TOKEN
-                if may_go_on and len(text) < len(self.text):
-                    raise self._over_limit(begin, str(TooManyValues(self._file.limit))) from None
+                may_go_on = error.msg.startswith("Unterminated") or error.pos >= len(self.text) - _LONGEST_TOKEN
                 if may_go_on and self._extend(begin):
                     continue
                 if may_go_on:
@@ -148,6 +146,12 @@ class _Window:
                 "If the file has a value on each line, use read_jsonl.",
             )
         self._source.check_end()
+
+    def _ends_in_window(self, begin: int) -> bool:
+        try:
+            return measure(self.text, begin, self._file.limit)
+        except TooManyValues as error:
+            raise self._over_limit(begin, str(error)) from None
 
     def _check(self, value: Any, begin: int, end: int) -> None:
         limit = self._file.limit

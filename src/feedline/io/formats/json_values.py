@@ -13,9 +13,9 @@ MAX_EXPANSION = 4
 
 _LEAST_BUDGET = 1 << 28
 # About what Python needs for the object that each of these characters stands for.
-_BYTES_FOR = {"{": 96, "[": 96, ":": 64, ",": 24}
-ALWAYS_FITS = _LEAST_BUDGET // max(_BYTES_FOR.values())
-"""Text of this length stays within the budget whatever it holds."""
+_BYTES_FOR = {b"{": 96, b"[": 96, b":": 64, b",": 24}
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"{[]}:,"))
+_DEPTH_STEPS = bytes.maketrans(b"{[]}:,", bytes([1, 1, 255, 255, 0, 0]))
 _PIECE = 1 << 18
 
 
@@ -36,24 +36,37 @@ def _budget(limit: int) -> int:
     return max(_LEAST_BUDGET, MAX_EXPANSION * limit)
 
 
-def end_of_budget(text: str | bytes, start: int, limit: int) -> int:
-    """How far JSON can be parsed from `start` on within the budget of memory. `{},` takes 25 times its length."""
-    room, in_string = _budget(limit), False
-    if (len(text) - start) * max(_BYTES_FOR.values()) <= room:
-        return len(text)
-    escape = ""
+def safe_length(limit: int) -> int:
+    """Text of this length stays within the budget of memory whatever it holds."""
+    return _budget(limit) // max(_BYTES_FOR.values())
+
+
+def measure(text: str | bytes, start: int, limit: int) -> bool:
+    """Say whether the value at `start` ends within `text`, without parsing it. Raise if it is past the budget.
+
+    Three bytes such as `{},` take 25 times as much once they are parsed.
+    """
+    import numpy as np
+
+    room, depth, in_string, escape = _budget(limit), 0, False, ""
     for at in range(start, len(text), _PIECE):
         raw = text[at : at + _PIECE]
         piece = escape + (raw if isinstance(raw, str) else raw.decode("latin-1"))
         piece = piece.replace("\\\\", "").replace('\\"', "")
         escape = "\\" * piece.endswith("\\")
         parts = piece.split('"')
-        outside = "".join(parts[in_string::2])
+        marks = "".join(parts[in_string::2]).encode("ascii", "ignore").translate(None, _NOT_STRUCTURE)
         in_string ^= len(parts) % 2 == 0
-        room -= sum(outside.count(character) * size for character, size in _BYTES_FOR.items())
+        depths = depth + np.frombuffer(marks.translate(_DEPTH_STEPS), np.int8).cumsum()
+        ends = np.flatnonzero(depths <= 0)
+        marks = marks[: ends[0]] if len(ends) else marks
+        room -= sum(marks.count(mark) * size for mark, size in _BYTES_FOR.items())
         if room < 0:
-            return at
-    return len(text)
+            raise TooManyValues(limit)
+        if len(ends):
+            return True
+        depth = int(depths[-1]) if marks else depth
+    return False
 
 
 @cache
@@ -83,8 +96,8 @@ def parse_lines(data: bytes) -> list[Any] | None:
 
 def parse(text: bytes | str, limit: int = MAX_TEXT_BYTES) -> Any:
     """Parse a whole value, or raise `ValueError`. `limit` is the reader's `max_record_bytes`."""
-    if len(text) > ALWAYS_FITS and end_of_budget(text, 0, limit) < len(text):
-        raise TooManyValues(limit)
+    if len(text) > _PIECE and len(text) > safe_length(limit):
+        measure(text, 0, limit)
     try:
         try:
             value = _decoder().decode(text)

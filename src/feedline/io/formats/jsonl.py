@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError
 from feedline.io.formats.format import Block, FilePosition
-from feedline.io.formats.json_values import ALWAYS_FITS, TooManyValues, describe_invalid, parse, parse_lines
+from feedline.io.formats.json_values import TooManyValues, describe_invalid, parse, parse_lines, safe_length
 from feedline.io.formats.text import BOM, LineFormat, Text
 from feedline.io.source import NEXT_RECORD, RAISE_LIMIT, Source
 
@@ -53,7 +53,7 @@ class JsonLines(LineFormat):
 
 def _parse_at_once(text: Text, data: bytes) -> list[Any] | None:
     """Parse a chunk with nothing odd in it, or return None."""
-    odd = len(data) > min(text.limit, ALWAYS_FITS) or text.cr_ends_lines or text.encoding != "utf-8"
+    odd = len(data) > min(text.limit, safe_length(text.limit)) or text.cr_ends_lines or text.encoding != "utf-8"
     return None if odd else parse_lines(data)
 
 

@@ -57,7 +57,7 @@ def find_layout(
         delimiter, top = delimiter or hint[1].decode("latin-1"), max(top, 1)
     allow_cells_of(sum(map(len, lines)))
 
-    guessed = delimiter is None
+    expected = delimiter or ("\t" if _named_tsv(text) else ",")
     delimiter = delimiter or _choose_delimiter(text, lines, top, quoting, complete)
     rows = _rows(lines, top, delimiter, quoting, complete)
     if not rows:
@@ -66,7 +66,7 @@ def find_layout(
         text.source.check_end()
         return None
     if header is True and skip_rows is None:
-        rows = rows[_header_index(text, rows, lines, guessed) :]
+        rows = rows[_header_index(text, rows, lines, guessed=delimiter != expected) :]
     first = rows[0]
     line = "".join(lines[first.first : first.end])
     spaced = header is True and 0 < len(first.cells) - 1 <= line.count(delimiter + " ") == line.count(delimiter)
@@ -124,6 +124,9 @@ def _rows(lines: list[str], at: int, delimiter: str, quoting: int, complete: boo
     """Parse the first rows that are not empty."""
     rows: list[_Row] = []
     while at < len(lines) and len(rows) < _SAMPLE_ROWS:
+        if lines[at].isspace():
+            at += 1
+            continue
         reader = _reader(map(lines.__getitem__, range(at, len(lines))), delimiter, quoting, False)
         try:
             row = _Row(at, at, next(reader))._replace(end=at + reader.line_num)
@@ -143,6 +146,10 @@ def _usual_width(rows: list[_Row]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
+def _named_tsv(text: Text) -> bool:
+    return ".tsv" in text.source.name.lower().rpartition("/")[2]
+
+
 def _choose_delimiter(text: Text, lines: list[str], top: int, quoting: int, complete: bool) -> str:
     """Take the delimiter under which most rows have the same number of cells, and more than one."""
     scores: dict[str, tuple[float, bool]] = {}
@@ -159,7 +166,7 @@ def _choose_delimiter(text: Text, lines: list[str], top: int, quoting: int, comp
             ):
                 # Rows that are ragged under the first row's delimiter are a fault, and no reason to take another.
                 scores[delimiter] = (share + in_first_row * len(wide) / len(rows), in_first_row)
-    named_tsv = ".tsv" in text.source.name.lower().rpartition("/")[2]
+    named_tsv = _named_tsv(text)
     if not scores:
         return "\t" if named_tsv or any("\t" in line for line in lines[top : top + 1]) else ","
     if named_tsv and "\t" not in scores and not any(in_first_row for _, in_first_row in scores.values()):
@@ -175,8 +182,11 @@ def _choose_delimiter(text: Text, lines: list[str], top: int, quoting: int, comp
     return best[0]
 
 
-def _header_index(text: Text, rows: list[_Row], lines: list[str], guessed: bool) -> int:
-    """Find the header below a title, where that is beyond doubt. `guessed` says that the delimiter was not given."""
+def _header_index(text: Text, rows: list[_Row], lines: list[str], *, guessed: bool) -> int:
+    """Find the header below a title, where that is beyond doubt.
+
+    `guessed` says that the delimiter was neither given, nor the one that the file's name stands for.
+    """
     width = _usual_width(rows[1:])
     if width < 2 or not rows[0].cells or (rows[0].filled > 1 and len(rows[0].cells) >= width):
         return 0
