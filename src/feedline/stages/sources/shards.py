@@ -79,7 +79,7 @@ class Sharded(Stage):
 
     @property
     def traits(self) -> Trait:
-        return Trait.USER_SOURCE | Trait.PORTABLE
+        return Trait.USER_SOURCE | Trait.PORTABLE | Trait.VARIES_BY_EPOCH
 
     @property
     def label(self) -> str:

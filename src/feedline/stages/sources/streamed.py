@@ -35,7 +35,12 @@ class Streamed(Stage):
 
     @property
     def traits(self) -> Trait:
-        return Trait.USER_SOURCE | Trait.SEEDS_GLOBALS.when(self.seeded) | Trait.REREADS.when(self.resume == "reread")
+        return (
+            Trait.USER_SOURCE
+            | Trait.SEEDS_GLOBALS.when(self.seeded)
+            | Trait.REREADS.when(self.resume == "reread")
+            | Trait.VARIES_BY_EPOCH.when(hasattr(self.data, "set_epoch"))
+        )
 
     @property
     def label(self) -> str:
