@@ -1,7 +1,7 @@
 """Going on from a position after which some items have been handed over already.
 
 When a run is changed, a shuffle starts afresh, and must be given the items that the old one held but not those that had
-left it. Its input's position then lists the ones that had left. `Context.open` puts a `Remainder` over any stage whose
+left it. Its input's position then lists the ones that are gone. `Context.open` puts a `Remainder` over any stage whose
 position does so. Once the held items are through, the position is the stage's own again.
 """
 
@@ -11,12 +11,15 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from feedline.core.bitmaps import pack_indices, unpack_indices
+from feedline.core.journals import since_upstream, skipping_nodes
+from feedline.core.lineage import Lineage
 from feedline.core.marks import Position
+from feedline.core.origins import Origin
 from feedline.core.stage import Trait, Unary
-from feedline.core.stream import Cursor
+from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 
 if TYPE_CHECKING:
@@ -26,28 +29,46 @@ _KEY = "feedline.remainder"
 _END = object()
 
 
-def leaving_out(position: Any, gone: Collection[int]) -> Any:
+def leaving_out(position: Any, gone: Collection[int], count: int | None = None) -> Any:
     """A position that gives what follows `position`, but for the items with the indices `gone`.
 
-    Those are counted from the start, so that the count is the input's own again when they have all been passed.
+    By default those are counted at once, so that the count is the input's own again when they have all been passed.
+    With another `count`, as where a filter has been removed, the `Remainder` stays for the rest of the pass.
     """
-    if not gone:
+    count = position["count"] + len(gone) if count is None else count
+    if not gone and count == position["count"]:
         return position
-    mark = {_KEY: {"input": position, "gone": pack_indices(gone, position["count"])}}
-    return {"count": position["count"] + len(gone), "skip": 0, "mark": mark}
+    return {"count": count, "skip": 0, "mark": {_KEY: position, "gone": pack_indices(gone, position["count"])}}
 
 
 def leaves_out(position: Any) -> bool:
     return isinstance(position, dict) and isinstance(position.get("mark"), dict) and _KEY in position["mark"]
 
 
-def taken_apart(position: Any) -> tuple[Any, list[int], list[int]]:
-    """The position under one that leaves items out, the indices of those, and the indices between them."""
-    inner = position["mark"][_KEY]["input"]
-    gone = unpack_indices(position["mark"][_KEY]["gone"], inner["count"])
-    if inner["count"] + len(gone) != position["count"] - position["skip"]:
-        raise ValueError("its count does not fit the items that it leaves out")
-    return inner, gone, sorted(set(range(inner["count"], gone[-1])).difference(gone))
+class LeftOut(NamedTuple):
+    """A position that leaves items out, taken apart."""
+
+    input: Any
+    gone: list[int]
+    held: list[int]
+    """The inputs between those that are gone. They are the first outputs."""
+    start: int
+    """The number of the first output."""
+
+    @classmethod
+    def of(cls, position: Any) -> LeftOut:
+        inner = position["mark"][_KEY]
+        gone = unpack_indices(position["mark"]["gone"], inner["count"])
+        held = sorted(set(range(inner["count"], max(gone, default=0))).difference(gone))
+        return cls(inner, gone, held, int(position["count"] - position["skip"]))
+
+    @property
+    def shift(self) -> int:
+        """By how much the input's count is ahead, once the held items are through."""
+        return int(self.input["count"]) + len(self.gone) - self.start
+
+    def input_of(self, output: int) -> int:
+        return self.held[output - self.start] if 0 <= output - self.start < len(self.held) else output + self.shift
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,61 +84,82 @@ class Remainder(Unary):
         return self.source.label
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        rest = _Rest(self, ctx, mark)
-        return Cursor(chain(rest.held_items(), rest.input.items), rest.position, rest.skip, rest.trace)
+        left_out = LeftOut.of(mark)
+        rest = _Rest(ctx, ctx.open(self.source, left_out.input), left_out, mark)
+        items = chain(rest.held_items(), rest.input.items)
+        return Cursor(items, rest.position, rest.skip, rest.trace, lineage=_RestLineage(rest.input, left_out))
 
 
 class _Rest:
     """Reads the held items during the restore, as the old stage would have: a mix then still has its old weights."""
 
-    def __init__(self, stage: Remainder, ctx: Context, position: Any) -> None:
-        inner, gone, wanted = taken_apart(position)
-        given = int(position["skip"])
-        self._ctx, self.input = ctx, ctx.open(stage.source, inner)
-        self._start = Position(position["count"] - given, 0, position["mark"])
+    def __init__(self, ctx: Context, stream: Stream, left_out: LeftOut, position: Any) -> None:
+        self._ctx, self.input, self._shift = ctx, stream, left_out.shift
+        # The saved position no longer says which skipped errors it will come by, so all of this pass are kept.
+        since = since_upstream(ctx.lane, skipping_nodes(ctx.stage), ctx.passes)
+        self._start = Position(left_out.start, 0, position["mark"] | {"since": since})
         self._held: deque[tuple[Any, Trace]] = deque()
-        self._reached: tuple[int, Trace] | None = None
-        """The input's count after the restore, and the trace of the last held item that was given."""
-        ctx.on_restore(lambda: self._restore(wanted, given, gone[-1] + 1))
+        self._restored_to = -1
+        """The input's count after the restore. While it stays there, the outputs are held items."""
+        self._trace: Trace | None = None
+        ctx.on_restore(lambda: self._restore(left_out, int(position["skip"])))
         ctx.on_close(self._held.clear)
 
-    def _restore(self, wanted: list[int], given: int, stop: int) -> None:
-        stream = self.input
-        # The last item that was given is read again for its trace.
-        for index in wanted[max(0, min(given, len(wanted)) - 1) :]:
+    def _restore(self, left_out: LeftOut, given: int) -> None:
+        stream, held = self.input, left_out.held
+        # The last item that was given is read again, for its trace.
+        for index in held[max(0, given - 1) :]:
             self._pass_to(index)
             if (item := next(stream.items, _END)) is _END:
                 self._pass_to(index + 1)
             self._held.append((item, stream.trace()))
-        self._pass_to(stop + max(0, given - len(wanted)))
-        last = self._held.popleft()[1] if given and wanted else stream.trace()
-        self._reached = stream.count(), last if given <= len(wanted) else stream.trace()
+        self._pass_to(left_out.start + max(given, len(held)) + self._shift)
+        self._restored_to, self._trace = stream.count(), stream.trace()
+        if 0 < given <= len(held):
+            self._release()
 
     def _pass_to(self, index: int) -> None:
         if self.input.skip(missing := index - self.input.count()) < missing:
             raise self._ctx.diverged(f"it ended before item {index:,}, which it had given before")
 
     def _release(self) -> Any:
-        item, trace = self._held.popleft()
-        self._reached = self.input.count(), trace
+        item, self._trace = self._held.popleft()
         return item
 
     def held_items(self) -> Iterator[Any]:
         while self._held:
             yield self._release()
 
-    @property
-    def _behind_input(self) -> bool:
-        return self._reached is None or self._reached[0] == self.input.count()
-
     def position(self) -> Position:
-        return self._start if self._behind_input else self.input.position()
+        if self.input.count() <= self._restored_to or self._trace is None:
+            return self._start
+        position = self.input.position()
+        if not self._shift:
+            return position
+        return Position(position.count - self._shift, 0, {_KEY: position, "gone": _NOTHING})
 
     def trace(self) -> Trace:
-        return self._reached[1] if self._reached is not None and self._behind_input else self.input.trace()
+        return self._trace if self._trace and self.input.count() <= self._restored_to else self.input.trace()
 
     def skip(self, n: int) -> int:
         done = min(n, len(self._held))
         for _ in range(done):
             self._release()
         return done + self.input.skip(n - done)
+
+
+class _RestLineage(Lineage):
+    logs = True
+
+    def __init__(self, stream: Stream, left_out: LeftOut) -> None:
+        super().__init__()
+        self._input, self._left_out = self.reads(stream), left_out
+
+    def origins(self, output: int) -> list[Origin]:
+        return self._input.origins(self._left_out.input_of(output))
+
+    def needs(self, source: Lineage) -> int:
+        return self._left_out.input_of(max(self.wanted(), self._left_out.start))
+
+
+_NOTHING = pack_indices((), 0)

@@ -18,11 +18,15 @@ from feedline.io.indexing.records import IndexedRead
 from feedline.loader.meter import Meter
 from feedline.pipe.base import exact_length, pipe_of, stage_of
 from feedline.run import state as states
+from feedline.run.changes.comparing import compare
+from feedline.run.changes.loading import changed_state
 from feedline.run.compile import Compiled, compile_plan
 from feedline.run.driver import Driver, Run
 from feedline.run.lanes import Layout, Uneven
+from feedline.run.lanes.merge import without_totals
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.ranks.place import warn_if_one_of_many_jax_processes
+from feedline.run.state_format import State, check_format, lasting, sealed, taking_apart
 from feedline.workers.placement import DEFAULT_MAX_BYTES, StartMethod, loader_pool
 
 if TYPE_CHECKING:
@@ -105,7 +109,7 @@ class Loader(Generic[T_co]):
         # All ranks have the same indexes, and their counts are added up when states are merged.
         indexes = [stage for stage in walk(self._stage) if isinstance(stage, IndexedRead)]
         skips = 0 if self._compiled.layout.rank else sum(stage.skipped for stage in indexes)
-        self._start: states.State | None = states.at_start(self._compiled, self._plan, self._given_seed or 0, 0, skips)
+        self._start: State | None = states.at_start(self._compiled, self._plan, self._given_seed or 0, 0, skips)
         """Where the next pass starts. With `None`, `_driver` says where the loader stands."""
         self._driver: Driver | None = None
         self._run: weakref.ref[Run[T_co]] | None = None
@@ -134,20 +138,17 @@ class Loader(Generic[T_co]):
         if epoch != self.epoch or (self._start is None and self._untouched_run() is None):
             self._restart(self._at_start(epoch))
 
-    def _at_start(self, epoch: int) -> states.State:
-        if self._start is not None:
-            seed, skips = self._start["seed"], self._start["skips"]
-        else:
-            assert self._driver is not None
-            seed, skips = self._driver.run.seed, self._driver.run.skips
-        if (plan := states.describe(self._compiled.named)) != self._plan:
-            # A source has changed its length, and the workers hold the old one.
+    def _at_start(self, epoch: int) -> State:
+        now = self._start or self.state_dict()
+        plan, layout = states.describe(self._compiled.named), self._compiled.layout.for_new_epoch()
+        if plan != self._plan or layout != self._compiled.layout:
+            # A source has changed its length, or files have joined the last epoch. The workers hold the old plan.
             self._stop()
             self._resources.close()
-            self._compiled, self._plan = self._compile(self._compiled.layout), plan
-        return states.at_start(self._compiled, self._plan, seed, epoch, skips)
+            self._compiled, self._plan = self._compile(layout), plan
+        return states.at_start(self._compiled, self._plan, now["seed"], epoch, now["skips"]) | lasting(now)
 
-    def _restart(self, start: states.State) -> None:
+    def _restart(self, start: State) -> None:
         self._stop()
         self._start = start
 
@@ -174,7 +175,7 @@ class Loader(Generic[T_co]):
             self._start = self._at_start(self.epoch)
         return self._begin(self)
 
-    def _after(self, last: Driver) -> states.State:
+    def _after(self, last: Driver) -> State:
         if last.resumed_and_unread:
             return last.state()
         if last.failure is not None:
@@ -232,24 +233,40 @@ class Loader(Generic[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item handed over, as small, plain JSON. Safe at any time and on any thread."""
         start, driver = self._start, self._driver
-        return driver.state() if start is None and driver is not None else copy.deepcopy(start or {})
+        return driver.state() if start is None and driver is not None else sealed(copy.deepcopy(start or {}))
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Make the next pass go on from a state. Raises `StateError`, and changes nothing, if it does not fit.
 
-        `allow_changes=True` lets a `mix` have other weights and new sources.
+        With `allow_changes=True` these may differ from the saved plan: the sizes of batches, rows and buffers; filters;
+        the maps before `pack`; the weights and sources of a `mix`; files added at the end of a listing. No record is
+        lost, and a log message says how many can come twice. The load may then read as much as a restore does.
+
+        >>> loader = fl.Loader(fl.items(range(10)).batch(2))
+        >>> next(iter(loader))
+        [0, 1]
+        >>> changed = fl.Loader(fl.items(range(10)).filter(lambda n: n != 3).batch(4))
+        >>> changed.load_state_dict(loader.state_dict(), allow_changes=True)
+        >>> list(changed)
+        [[2, 4, 5, 6], [7, 8, 9]]
         """
-        loaded = states.check_format(state)
+        loaded = check_format(state)
         if self._given_seed not in (None, loaded["seed"]):
             raise StateError(
                 f"The loader has seed={self._given_seed}, but the state was saved with seed={loaded['seed']}.\n"
                 "Pass that seed, or none."
             )
-        layout, loaded = self._compiled.layout.adopt(loaded)
-        plan = states.describe(self._compiled.named)
+        if self._compiled.layout.rank and loaded["layout"]["world_size"] == 1:
+            loaded = without_totals(loaded)
+        layout, own = self._compiled.layout.adopt(loaded)
+        named = self._compiled.named
+        with taking_apart():
+            found = compare(loaded, named, allow_changes)
+        if allow_changes:
+            layout, own = layout.adopt(changed_state(loaded, named, found, layout))
+        loaded, plan = own, states.describe(named)
         stale = layout != self._compiled.layout or plan != self._plan
         compiled = self._compile(layout) if stale else self._compiled
-        states.check_plan(loaded, compiled.named, allow_changes)
         states.check_position(loaded, compiled)
         self._restart(copy.deepcopy(loaded) | {"plan": json.loads(plan)})
         if stale:

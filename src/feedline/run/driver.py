@@ -5,8 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 import json
+import weakref
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from itertools import chain, islice
+from threading import get_ident
 from time import perf_counter
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
@@ -17,7 +20,7 @@ from feedline.core.stream import Stream
 from feedline.run import state as states
 from feedline.run.compile import Compiled
 from feedline.run.parallel.fusing import start_pools
-from feedline.run.state_format import State
+from feedline.run.state_format import State, lasting, sealed
 
 T = TypeVar("T")
 
@@ -32,7 +35,8 @@ class Driver:
     """The state is the last mark and the number of items handed over since.
 
     Both are plain attributes that change together just before an item is handed over, so the state can be read from a
-    signal handler or another thread without touching the stages, which may be anywhere in their work.
+    signal handler or another thread without touching the stages, which may be anywhere in their work. Only the
+    reading thread, between two items, takes a fresh mark for it.
     """
 
     def __init__(self, compiled: Compiled, start: State, run: RunState) -> None:
@@ -43,6 +47,10 @@ class Driver:
         self._ctx = Context(run, compiled.root)
         self._root: Stream | None = None
         self._position: Position | None = None
+        self._reader: int | None = None
+        """The thread that took the last mark."""
+        self._reading: Callable[[], bool] = bool
+        """Whether the stages are at work."""
         self.count: int = start["position"]["count"] if start["position"] else 0
         """Items handed over or advanced past in this epoch, those before a restore included."""
         self._passed_over = self.count
@@ -71,13 +79,24 @@ class Driver:
         self.on_end.append(lambda ended: ended.run.resources.close())
 
     def state(self) -> State:
-        position, count, finished, run = self._position, self.count, self.finished, self.run
+        finished, run = self.finished, self.run
+        position = None if finished else self._position_now()
         if position is None and not finished:
-            return copy.deepcopy(self._start)
-        start = states.at_start(self.compiled, self._plan, run.seed, run.epoch + finished, run.skips)
-        if finished or position is None:
-            return start
-        return states.at_position(start, run, position.at(max(count, position.count)))
+            return sealed(copy.deepcopy(self._start))
+        state = states.at_start(self.compiled, self._plan, run.seed, run.epoch + finished, run.skips)
+        state |= copy.deepcopy(lasting(self._start))
+        if position is not None:
+            state = states.at_position(state, run, position) | {"layout": copy.deepcopy(self._start["layout"])}
+        return sealed(state)
+
+    def _position_now(self) -> Position | None:
+        """A mark of the very item if the stages are surely at rest, since what they make of `skip` items may change."""
+        position, count, root = self._position, self.count, self._root
+        if position is None or count <= position.count:
+            return position
+        if root is not None and self._reader == get_ident() and not self._reading() and self.failure is None:
+            self._position = position = root.position()
+        return position.at(count)
 
     def _open(self) -> Stream:
         if self._root is None:
@@ -90,6 +109,11 @@ class Driver:
         return self._root
 
     def items(self) -> Generator[Any]:
+        items = self._items()
+        self._reading = partial(_is_running, weakref.ref(items))
+        return items
+
+    def _items(self) -> Generator[Any]:
         try:
             yield  # Entered at once, so that dropping a run that was never read still cleans up.
             began, step = perf_counter(), 0.0
@@ -103,7 +127,8 @@ class Driver:
                 spacing, began = max(1, min(fit, 2 * spacing, most)), now
                 if self.on_mark is not None:
                     self.on_mark(self)
-                self._position, self.count = position, position.count
+                self._position, self.count, self._reader = position, position.count, get_ident()
+                self.run.trim_journals(position)
                 yield item
                 step = perf_counter() - now
                 for item in islice(items, spacing - 1):
@@ -112,6 +137,8 @@ class Driver:
                 del item
             self.finished |= not self.closed
         except GeneratorExit:
+            if self._root is not None and self._position is not None and self._position.count < self.count:
+                self._position = self._root.position()
             raise
         except BaseException as error:
             self.failure = error
@@ -125,6 +152,7 @@ class Driver:
             return 0
         if self.closed:
             self.refuse()
+        self._reader = None
         try:
             root = self._open()
             done = root.skip(n)
@@ -161,6 +189,10 @@ class Driver:
             f"This run {why} after {self.count:,} items, so it cannot go on.\n"
             "To continue from there, load its state_dict() into a loader."
         ) from self.failure
+
+
+def _is_running(items: weakref.ref[Generator[Any]]) -> bool:
+    return getattr(items(), "gi_running", True)
 
 
 class Run(chain[T]):

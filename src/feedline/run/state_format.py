@@ -29,6 +29,11 @@ def sealed(state: Mapping[str, Any]) -> State:
     return dict(state)
 
 
+def lasting(state: Mapping[str, Any]) -> State:
+    """What a state passes on to those of later items and epochs."""
+    return {"changes": state["changes"]} if "changes" in state else {}
+
+
 def items_given(state: Mapping[str, Any]) -> int:
     """How many items had been handed over in the state's epoch."""
     return 0 if state["position"] is None else int(state["position"]["count"])

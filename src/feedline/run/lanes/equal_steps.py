@@ -61,7 +61,7 @@ class EqualSteps(Unary):
         """The lengths of the shortest and the longest lane, if they are known."""
         round_robin = self.round_robin
         # Dealing in turn never favours a later lane, unless `skip` takes more from the earlier ones.
-        skips = any(isinstance(stage, Skip) for stage in walk(round_robin.source))
+        skips = round_robin.lengths is not None or any(isinstance(stage, Skip) for stage in walk(round_robin.source))
         lengths = [
             round_robin.lane_length(lane)
             for lane in (range(round_robin.lanes) if skips else (0, round_robin.lanes - 1))

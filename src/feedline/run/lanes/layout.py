@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from feedline.core import checks
 from feedline.core.buffers import BufferSpec
 from feedline.core.errors import StateError
 from feedline.core.stage import Stage, rewrite, walk
+from feedline.run.added_files import with_additions
 from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.merge import as_only_lane, part_of
 from feedline.run.lanes.round_robin import LaneRoundRobin
@@ -33,6 +34,10 @@ class Layout:
     group: Any = None
     in_turns: bool = False
     """Keeps the round robin for a single lane on a single rank, because the state that was loaded needs it."""
+    added_files: dict[str, Any] = field(default_factory=dict, hash=False)
+    """For the epoch under way: by node, the listings that have grown in it. See `run/added_files.py`."""
+    lengths: list[list[int]] | None = field(default=None, hash=False)
+    """For the epoch under way, if a change has made the plan's lengths wrong. See `by_lane`. Empty means unknown."""
 
     @classmethod
     def of(cls, rank: int | None, world_size: int | None, group: Any, lanes: int | None, uneven: Uneven) -> Layout:
@@ -68,18 +73,26 @@ class Layout:
             f"each lane: every rank reads {sharing:,} times what it hands over. The order is the same."
         )
 
+    def for_new_epoch(self) -> Layout:
+        return replace(self, added_files={}, lengths=None)
+
+    def lane_plan(self, plan: Stage) -> Stage:
+        """The plan that yields one lane's items."""
+        plan = rewrite(plan, lambda stage: stage.source if isinstance(stage, FullSync) else stage)
+        plan = with_additions(plan, self.added_files)
+        return plan if self.lanes == 1 else Split(self.lanes)(plan)
+
     def arrange(self, plan: Stage) -> Stage:
         """The plan that yields this rank's items."""
         if not self.exact:
+            plan = with_additions(plan, self.added_files)
             return Map(plan, _not_padding, "uneven", inline=True) if self.uneven == "pad" else plan
         if self.world_size > 1 and not in_torch_worker():
             refuse_second_split(plan)
         sync = next((stage for stage in walk(plan) if isinstance(stage, FullSync)), None)
-        if sync is not None:
-            plan = rewrite(plan, lambda stage: stage.source if isinstance(stage, FullSync) else stage)
         keep = self.uneven == "keep" and not (sync is not None and self._connected)
-        lane = plan if self.lanes == 1 else Split(self.lanes)(plan)
-        round_robin = LaneRoundRobin(lane, self.lanes, self.rank, self.world_size, keep)
+        lengths = None if self.lengths is None else tuple(row[0] for row in by_lane(self.lengths))
+        round_robin = LaneRoundRobin(self.lane_plan(plan), self.lanes, self.rank, self.world_size, keep, lengths)
         if keep:
             return round_robin
         steps = EqualSteps(round_robin, self.uneven == "pad", self.group)
@@ -96,7 +109,9 @@ class Layout:
 
     def saved(self) -> dict[str, Any]:
         """What a state says of the layout."""
-        place = {"lanes": self.lanes, "rank": self.rank, "world_size": self.world_size}
+        place: dict[str, Any] = {"lanes": self.lanes, "rank": self.rank, "world_size": self.world_size}
+        place |= {"added_files": self.added_files} if self.added_files else {}
+        place |= {} if self.lengths is None else {"lengths": self.lengths}
         return place | {"uneven": self.uneven} if self.exact else place
 
     def adopt(self, state: State) -> tuple[Layout, State]:
@@ -105,6 +120,9 @@ class Layout:
             self._check_fits(state)
             saved = state["layout"]
             layout, position = replace(self, lanes=saved["lanes"], in_turns=False), state["position"]
+            layout = replace(layout, added_files=saved.get("added_files", {}), lengths=saved.get("lengths"))
+            if position is None:
+                layout = layout.for_new_epoch()
             if saved["world_size"] == 1:
                 if saved["lanes"] == 1 and "uneven" not in saved:
                     position = as_only_lane(position)
@@ -136,6 +154,11 @@ class Layout:
                 f'The state was saved in mid-epoch with uneven="keep", where ranks need not be in step, and the loader '
                 f'has uneven="{self.uneven}".\nFinish the epoch with uneven="keep".'
             )
+
+
+def by_lane(lengths: list[list[int]]) -> list[list[int]]:
+    """For each lane: its length, and its outputs and its inputs at the change. A state counts equal neighbours."""
+    return [row for lanes, *row in lengths for _ in range(lanes)]
 
 
 def _not_padding(item: Any) -> tuple[Any, bool]:

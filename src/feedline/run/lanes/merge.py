@@ -6,6 +6,7 @@ A merged state is the state of a single rank that runs all the lanes.
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ from feedline.run.ranks.channel import NEVER
 from feedline.run.state_format import State, check_format, sealed, taking_apart
 
 _SAME_STEP = "Take state_dict() on every rank after the same step."
+_THIS_EPOCH = {"added_files": None, "lengths": None}
+"""A rank that has finished the epoch no longer has these."""
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -45,7 +48,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 def _by_rank(states: list[State]) -> list[State]:
     def job(state: State) -> dict[str, Any]:
-        return {"seed": state["seed"], **state["layout"], "rank": None, "plan": state["plan"]}
+        return {"seed": state["seed"], **state["layout"], "rank": None, **_THIS_EPOCH, "plan": state["plan"]}
 
     ranks: dict[int, State] = {}
     for state in states:
@@ -74,8 +77,8 @@ def _standing(state: State) -> tuple[int, int]:
 
 
 def _join(ranks: list[State]) -> State:
-    layout = ranks[0]["layout"]
     epoch = min(state["epoch"] for state in ranks)
+    layout = next(state["layout"] for state in ranks if state["epoch"] == epoch)
     for rank, state in enumerate(ranks):
         # Ranks that keep everything need not be in step, and some may be through with the epoch.
         free = layout["uneven"] == "keep" and (state["epoch"] == epoch or _standing(state) == (epoch + 1, 0))
@@ -90,9 +93,21 @@ def _join(ranks: list[State]) -> State:
         "skips": sum(state["skips"] for state in ranks),
         "layout": layout | {"rank": 0, "world_size": 1},
     }
+    if changes := _joined_changes(ranks):
+        merged["changes"] = changes
     if all(state["position"] is None and state["epoch"] == epoch for state in ranks):
         return merged
     return merged | _join_lanes(ranks, epoch)
+
+
+def _joined_changes(ranks: list[State]) -> list[dict[str, Any]]:
+    """Each rank has recorded what changed in its own lanes, and what can come twice in them."""
+    joined: dict[tuple[int, int], dict[str, Any]] = {}
+    for change in (change for state in ranks for change in state.get("changes", ())):
+        entry = joined.setdefault((change["epoch"], change["at"]), change | {"changed": [], "repeats": {}})
+        entry["changed"] = list(dict.fromkeys([*entry["changed"], *change["changed"]]))
+        entry["repeats"] = dict(Counter(entry["repeats"]) + Counter(change["repeats"]))
+    return [joined[moment] for moment in sorted(joined)]
 
 
 def _join_lanes(ranks: list[State], epoch: int) -> State:
@@ -137,18 +152,23 @@ def _count(position: Any) -> int:
     return 0 if position in (None, ENDED) else int(position["count"])
 
 
+def without_totals(whole: State) -> State:
+    """A merged state for the ranks other than 0. That one carries the job's counts, so that a merge adds them once."""
+    changes = {"changes": [change | {"repeats": {}} for change in whole["changes"]]} if "changes" in whole else {}
+    return whole | {"skips": 0} | changes
+
+
 def part_of(whole: State, rank: int, world_size: int, uneven: str) -> State:
     """One rank's state, from that of a rank that runs all the lanes."""
-    state = whole | {"skips": 0 if rank else whole["skips"]}
     if whole["position"] is None:
-        return state
+        return dict(whole)
     mark, slots = whole["position"]["mark"], Slots(whole["layout"]["lanes"], world_size)
     turn = mark["turn"] + rank
     positions = {str(lane): mark["lanes"][str(lane)] for lane in slots.lanes_of(turn)}
     given = sum(len(slots.items_of(turn, int(lane), 0, _count(at))) for lane, at in positions.items())
     # A step that is only partly taken counts so that the steps to come add up to len().
     steps = {"keep": given, "pad": mark["turn"] // world_size, "drop": -(-mark["turn"] // world_size)}
-    return state | {
+    return whole | {
         "position": {"count": steps[uneven], "skip": 0, "mark": mark | {"turn": turn, "lanes": positions}},
         "journals": {lane: whole["journals"][lane] for lane in positions if lane in whole["journals"]},
     }

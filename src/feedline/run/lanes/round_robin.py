@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.events import Effect, reading, report
+from feedline.core.events import Effect, effects_into, report
 from feedline.core.marks import Position
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary, anywhere
 from feedline.core.stream import Cursor, Stream
@@ -39,6 +39,8 @@ class LaneRoundRobin(Unary):
     rank: int
     world_size: int
     keep: bool
+    lengths: tuple[int, ...] | None = None
+    """The lanes' lengths, where a change in mid-epoch has made those of the plan wrong. Empty means unknown."""
 
     name = "lanes"
 
@@ -51,6 +53,8 @@ class LaneRoundRobin(Unary):
         return Slots(self.lanes, self.world_size)
 
     def lane_length(self, lane: int) -> Length:
+        if self.lengths is not None:
+            return self.lengths[lane] if self.lengths else None
         return self.source.length(Share(lane, self.lanes))
 
     def length(self, share: Share) -> Length:
@@ -120,11 +124,10 @@ class _OwnLanes:
         if not self._skips_errors:
             return stream.skip(n) == n
         effects: list[Effect] = []
-        outer, reading.effects = reading.effects, effects
         try:
-            return stream.skip(n) == n
+            with effects_into(effects):
+                return stream.skip(n) == n
         finally:
-            reading.effects = outer
             if effects:
                 report(partial(self._without_counting_skips, effects))
 

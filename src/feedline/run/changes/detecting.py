@@ -1,0 +1,109 @@
+"""Finding the functions that have changed. A state does not hold them, so they are tried on what they saw before."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from feedline.core.bitmaps import YES
+from feedline.core.drops import saved_drops
+from feedline.core.errors import StateError
+from feedline.core.events import effects_into
+from feedline.core.traces import replay_check
+from feedline.run.changes.pairing import HOLDING, Pair, Saved
+from feedline.run.changes.trials import Trials, can_read_twice
+
+_SHAPED_BY_FUNCTIONS = ("filter", "flatten", "pack", "bucketbatch", "max_token_bucketize", "bucket_by")
+
+
+def shaped_by_functions(pair: Pair) -> bool:
+    """Whether a stage's outputs, or their order, depend on what a function returns."""
+    return pair.stage.name in _SHAPED_BY_FUNCTIONS or getattr(pair.stage, "by", None) is not None
+
+
+def find_changed_functions(top: Saved, trials: Trials) -> None:
+    """Set `differs` on the stages of a lane that no longer do what they did."""
+    if not can_read_twice(top.pair.stage):
+        return
+    for saved in top.walk():
+        if saved.pair.stage.name == "filter" and not saved.starts_afresh:
+            saved.differs = not _filters_alike(saved, trials)
+    if any(shaped_by_functions(saved.pair) for saved in top.walk()):
+        _suspect_where_it_fails(top, trials)
+
+
+def _filters_alike(saved: Saved, trials: Trials) -> bool:
+    if not (flags := saved_drops(saved.mark)):
+        return True
+    position = saved.own_position
+    at_mark = {"count": position["count"] - position["skip"], "skip": 0, "mark": saved.mark}
+    # The log may reach past the consumer, to errors that have not been counted yet, and do not matter here.
+    try:
+        with effects_into([]), trials.opened(saved.as_it_ran(), saved.site, at_mark) as stream, suppress(Exception):
+            stream.skip(len(flags) - flags.count(YES) + 1)
+    except StateError:
+        return False
+    return True
+
+
+def _suspect_where_it_fails(saved: Saved, trials: Trials) -> bool:
+    """Restore a stage as it ran, and return whether that failed. If so, blame the earliest stages that fail."""
+    try:
+        with trials.opened(saved.as_it_ran(), saved.site, saved.position):
+            return False
+    except Exception as error:
+        if not any([_suspect_where_it_fails(source, trials) for source in filter(None, saved.inputs)]):  # noqa: C419
+            if not (suspects := list(_suspects(saved))):
+                raise
+            if not isinstance(error, StateError) and not saved.starts_afresh:
+                raise
+            _blame(suspects)
+        # Its own check has not been passed, so a later function may have changed as well.
+        _blame([saved] if shaped_by_functions(saved.pair) else [])
+        return True
+
+
+def _suspects(failed: Saved) -> Iterator[Saved]:
+    """The stages that can have sent a replay astray. One with a backlog has checked its own input."""
+    if shaped_by_functions(failed.pair):
+        yield failed
+    for saved in filter(None, failed.inputs):
+        if saved.pair.stage.name not in HOLDING:
+            yield from _suspects(saved)
+        elif shaped_by_functions(saved.pair):
+            yield saved
+
+
+def _blame(suspects: Sequence[Saved]) -> None:
+    for saved in suspects:
+        saved.differs = True
+        if saved.pair.old is not None and (saved.pair.stage.name != "filter" or saved_drops(saved.mark) is None):
+            saved.unrepeatable = True
+
+
+def compare_lanes(splits: Sequence[Saved], trials: Trials) -> None:
+    """For the same split in all lanes. What comes before it has to change in all of them or in none."""
+    sources = sorted((split.inputs[0] for split in splits if split.inputs[0]), key=lambda each: each.position["count"])
+    everything = [saved for source in sources for saved in source.walk()]
+    changed = {saved.pair for saved in everything if saved.differs}
+    lost = {saved.pair for saved in everything if saved.unrepeatable}
+    for saved in everything:
+        saved.differs, saved.unrepeatable = saved.pair in changed, saved.pair in lost
+    suspects = [saved for saved in everything if shaped_by_functions(saved.pair)]
+    if suspects and not changed and can_read_twice(sources[0].pair.stage) and not _one_stream(sources, trials):
+        _blame(suspects)
+
+
+def _one_stream(sources: Sequence[Saved], trials: Trials) -> bool:
+    """Whether reading on from the lane that is least far leads through the places of the others."""
+    try:
+        with effects_into([]), trials.opened(sources[0].as_it_ran(), sources[0].site, sources[0].position) as stream:
+            for count, saved in {saved.position["count"]: saved for saved in sources}.items():
+                with trials.opened(saved.as_it_ran(), saved.site, saved.position) as own:
+                    stream.skip(count - stream.count())
+                    arrived = [each.skip(1) and replay_check(each.trace()) for each in (stream, own)]
+                if arrived[0] != arrived[1]:
+                    return False
+    except StateError:
+        return False
+    return True

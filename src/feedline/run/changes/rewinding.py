@@ -1,0 +1,344 @@
+"""Rewriting a lane's position, so that the stages from the first change on start afresh and no record is lost.
+
+It goes from the consumer towards the source. Each stage is told which of its outputs since its mark are *gone*, that
+is, have reached the consumer. From those it works out which of its inputs are gone, by arithmetic or by running its old
+self again, and takes a new mark that holds nothing. The first unchanged stage keeps its position, and leaves out what
+is gone. Where outputs cannot be traced back, their inputs are not called gone, and come again.
+
+Every stage goes on counting from the number of its outputs that are gone, so that `header` and the round robin over
+lanes stay right.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeAlias
+
+from feedline.core.bitmaps import pack_indices, unpack_indices
+from feedline.core.errors import StateError
+from feedline.core.marks import encode
+from feedline.core.remainder import LeftOut, leaves_out, leaving_out
+from feedline.core.stage import ENDLESS
+from feedline.core.stream import Stream
+from feedline.run.changes.pairing import HOLDING, START, Pair, Saved
+from feedline.run.changes.trials import Trials, can_read_twice
+
+_Step: TypeAlias = tuple[Any, Stream, Stream]
+"""An output, the stream that gave it, and that stream's last input."""
+
+
+class Rewinder:
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self.repeats: Counter[str] = Counter()
+        """By what they are, the most things that can come twice."""
+        self.afresh: set[tuple[int, str]] = set()
+        """The lanes and nodes that have started afresh."""
+        self.consumed: dict[Saved, int] = {}
+        self._splits: dict[Pair, list[tuple[Saved, set[int], dict[str, Any]]]] = defaultdict(list)
+
+    def rewind(self, saved: Saved, gone: set[int]) -> Any:
+        """The new position of a stage whose outputs `gone`, beyond its saved position, have reached the consumer."""
+        position, stage = saved.position, saved.pair.stage
+        if saved.pair.old is None:
+            mark = self.rewind(_source(saved), gone)
+            self.afresh.add((saved.site.lane, stage.node))
+            return {"count": mark["count"], "skip": 0, "mark": _fresh_filter(stage.name, mark)}
+        consumed = self.consumed[saved] = position["count"] + len(gone)
+        if not gone and not saved.starts_afresh:
+            return position
+        if not saved.starts_afresh:
+            return _counting_from(position, consumed, gone)
+        if leaves_out(position):
+            position, gone = _under_remainder(position, gone)
+        own_count = position["count"] + len(gone)
+        self.afresh |= {(saved.site.lane, each.node) for each in (saved.pair.old, stage)}
+        gone = gone | set(range(position["count"] - position["skip"], position["count"]))
+        if saved.mark is None:
+            self._repeat(saved, len(gone))
+            return dict(START)
+        method = "holding" if stage.name in HOLDING else "filter" if stage.name == "on_error" else stage.name
+        mark = getattr(self, f"_{method}")(saved, gone)
+        if saved.pair.new is None:
+            return _counting_from(mark, consumed, set())
+        return _counting_from({"count": own_count, "skip": 0, "mark": mark}, consumed, set())
+
+    def finish(self) -> None:
+        """Rewind what comes before a split, once all lanes have said what is gone. They all get the same position."""
+        for lanes in self._splits.values():
+            first = min((source for source, _, _ in lanes), key=lambda source: source.position["count"])
+            start, gone = first.position["count"], set[int]()
+            for _, own, _ in lanes:
+                gone |= own
+            position = self.rewind(first, {index for index in gone if index >= start} | self._dealt(lanes, start))
+            for source, _, mark in lanes:
+                mark.update(position)
+                self.afresh |= {(source.site.lane, node) for lane, node in self.afresh if lane == first.site.lane}
+                self._trials.journals[source.site.lane] = self._trials.journals.get(source.site.lane, {}) | {
+                    each.pair.stage.node: entries
+                    for each in first.walk()
+                    if (entries := self._longest_journal(each.pair.stage.node))
+                }
+
+    def _dealt(self, lanes: list[tuple[Saved, set[int], dict[str, Any]]], start: int) -> set[int]:
+        """The inputs of a split from `start` on that their lanes had passed before their marks."""
+        step, gone = self._trials.lanes, set[int]()
+        for source, _, mark in lanes:
+            gone.update(range(start + (mark.pop("lane") - start) % step, source.position["count"], step))
+        return gone
+
+    def _longest_journal(self, node: str) -> list[list[Any]]:
+        """The entries of all lanes in a journal from before the split. A lane's own may start later or end sooner."""
+        entries = {repr(entry): entry for own in self._trials.journals.values() for entry in own.get(node, ())}
+        return sorted(entries.values(), key=lambda entry: [part for part in entry if isinstance(part, int)])
+
+    def _repeat(self, saved: Saved, n: int, what: str = "items of") -> None:
+        if n > 0:
+            self.repeats[f"{what} {(saved.pair.old or saved.pair.stage).label}"] += n
+
+    # Reading
+
+    def _steps(
+        self, saved: Saved, gone: set[int], *, stage: Any = None, wrap: Any = None
+    ) -> Iterator[tuple[int, _Step]]:
+        """Run the old stage from its mark through the last output that is gone, or as far as that can be done."""
+        if not gone or not _repeatable(saved):
+            return
+        stage, seen = saved.as_it_ran(stage), deque[Stream](maxlen=2)
+
+        def observe(stream: Stream) -> None:
+            seen.append(stream)
+            if wrap is not None and stream.ctx.parent is not None and stream.ctx.parent.stage is stage:
+                stream.items = wrap(stream, stream.items) if stream.ctx.stage is not stage else stream.items
+
+        start, mark = _start(saved), saved.mark
+        if stage.name in _WINDOWED:
+            start, mark = start - mark["given"], mark | {"given": 0}
+        at_mark = {"count": start, "skip": 0, "mark": mark}
+        with suppress(Exception), self._trials.opened(stage, saved.site, at_mark, observe) as stream:
+            source = seen[0]
+            for index, output in zip(range(start, max(gone) + 1), stream.items, strict=False):
+                yield index, (output, stream, source)
+
+    def _within(self, saved: Saved, gone: set[int]) -> set[int]:
+        """Those of the indices that a stage's outputs reach, for a stage that may have ended before them."""
+        if not gone:
+            return gone
+        stage = saved.as_it_ran()
+        end = stage.length(saved.site.share)
+        # After an earlier change, a stage's count need not add up to its length.
+        if end is None or (end != ENDLESS and (saved.pair.rewindable or leaves_out(saved.position))):
+            end = saved.position["count"]
+            if _repeatable(saved):
+                with suppress(Exception), self._trials.opened(stage, saved.site, saved.position) as stream:
+                    with suppress(Exception):
+                        stream.skip(max(gone) + 1 - end)
+                    end = stream.count()
+        return {index for index in gone if index < end}
+
+    # One method for each kind of stage. Each returns the stage's new mark.
+
+    def _batch(self, saved: Saved, gone: set[int]) -> Any:
+        source, size = _source(saved), saved.pair.old.n  # type: ignore[union-attr]
+        first = source.position["count"] - _start(saved) * size
+        inputs = {first + index * size + part for index in gone for part in range(size)}
+        reached = self._within(source, inputs)
+        self._repeat(saved, len(gone) - -(-len(reached) // size))
+        return self.rewind(source, reached)
+
+    def _header(self, saved: Saved, gone: set[int]) -> Any:
+        return self.rewind(_source(saved), gone)
+
+    def _skip(self, saved: Saved, gone: set[int]) -> Any:
+        source = _source(saved)
+        first = saved.pair.old.own(source.site.share)  # type: ignore[union-attr]
+        skipped = set(range(source.position["count"], first)) if gone else set()
+        return self.rewind(source, skipped | {first + index for index in gone})
+
+    def _split(self, saved: Saved, gone: set[int]) -> Any:
+        source, (lane, lanes) = _source(saved), saved.site.share
+        first = source.position["count"] + (lane - source.position["count"]) % lanes
+        mark = {"lane": lane}
+        self._splits[saved.pair].append((source, {first + (index - _start(saved)) * lanes for index in gone}, mark))
+        return mark
+
+    def _filter(self, saved: Saved, gone: set[int]) -> Any:
+        """What the old filter dropped before an output that is gone is gone too."""
+        source, inputs, traced = _source(saved), set[int](), 0
+        passed = source.position["count"]
+        for index, (_, _, stream) in self._steps(saved, gone):
+            inputs.update(range(passed, (passed := stream.count()) - (index not in gone)))
+            traced += index in gone
+        self._repeat(saved, len(gone) - traced)
+        position = self.rewind(source, inputs)
+        return position if saved.pair.new is None else _fresh_filter(saved.pair.stage.name, position)
+
+    def _flatten(self, saved: Saved, gone: set[int]) -> Any:
+        """An input is gone when all its parts are. One more output than is gone shows where the last input ends."""
+        source, parts = _source(saved), defaultdict[int, list[int]](list)
+        beyond = max(gone, default=_start(saved) - 1) + 1
+        for index, (_, _, stream) in self._steps(saved, gone | {beyond}):
+            parts[stream.count() - 1].append(index)
+        first, given = source.position["count"], saved.mark["given"]
+        passed = range(first, max(parts, default=first))
+        inputs = {at for at in passed if gone.issuperset(parts[at])}
+        self._repeat(saved, len(gone) - sum(len(parts[at]) for at in inputs) + given * (first not in inputs))
+        return {"input": self.rewind(source, inputs), "given": 0, "earlier": saved.mark["earlier"] + given + len(gone)}
+
+    def _holding(self, saved: Saved, gone: set[int]) -> Any:
+        source, backlog, stage = _source(saved), saved.mark["backlog"], saved.pair.stage
+        if "items" in backlog:
+            if gone or source.starts_afresh:
+                raise StateError(
+                    f'{stage.label} at {stage.made_at} has checkpoint="items", so it cannot read its items again, and '
+                    "the stages around it can change only between epochs.\nChange only its buffer, or later stages."
+                )
+            return saved.mark
+        held = unpack_indices(backlog["held"], backlog["oldest"])
+        inputs = set(range(source.position["count"], backlog["read"])).difference(held)
+        inputs |= self._packed(saved, gone, held) if stage.name == "pack" else self._passed_on(saved, gone)
+        position = self.rewind(source, inputs)
+        empty = {"input": position, "ended": False, "held": pack_indices((), 0), "trace": None}
+        empty["read"] = empty["oldest"] = position["count"]
+        return {"backlog": empty, {"shuffle": "scale", "pack": "used"}.get(stage.name, "given"): 0} | (
+            {"given": self.consumed[saved]} if stage.name == "bucket_by" else {}
+        )
+
+    def _passed_on(self, saved: Saved, gone: set[int]) -> set[int]:
+        """For a stage that hands on the very objects that it read, alone or in batches: which ones are gone."""
+        stage: Any = saved.pair.old
+        if stage.name in _WINDOWED:  # Its whole window is held until the last batch has left.
+            gone = gone | set(range(_start(saved) - saved.mark["given"], _start(saved)))
+        boxes = stage.name == "shuffle" and stage.buffer.max_bytes is None
+        read: dict[int, deque[tuple[int, Any]]] = defaultdict(deque)
+
+        def noted(stream: Stream, items: Iterator[Any]) -> Iterator[Any]:
+            for item in items:
+                item = [item] if boxes else item  # Equal items, such as small numbers, may be one object.
+                read[id(item)].append((stream.count() - 1, item))
+                yield item
+
+        inputs, traced = set[int](), 0
+        with closing(self._steps(saved, gone, wrap=noted)) as steps, suppress(IndexError):  # type: ignore[type-var]
+            for index, (output, _, _) in steps:
+                indices = [read[id(item)].popleft()[0] for item in ([output] if stage.name == "shuffle" else output)]
+                if index in gone:
+                    inputs.update(indices)
+                    traced += 1
+        self._repeat(saved, len(gone) - traced)
+        return inputs
+
+    def _packed(self, saved: Saved, gone: set[int], held: list[int]) -> set[int]:
+        """The sequences whose rows are all gone. One with a part in a row that is not comes again whole."""
+        waiting, read = set(held), saved.mark["backlog"]["read"]
+        cut = set(held) if saved.mark["used"] else set[int]()
+        in_gone, in_others, traced = set(cut), set[int](), 0
+        for index, (_, stream, _) in self._steps(saved, gone):
+            mark = encode(stream.position(), {})["mark"]
+            backlog = mark["backlog"]
+            before, waiting = (
+                waiting.union(range(read, backlog["read"])),
+                set(unpack_indices(backlog["held"], backlog["oldest"])),
+            )
+            read, cut = backlog["read"], set(waiting) if mark["used"] else set()
+            (in_gone if index in gone else in_others).update(before - waiting, cut)
+            traced += index in gone
+        self._repeat(saved, len(gone) - traced)
+        self._repeat(saved, len(in_gone & (in_others | cut)), "sequences cut by")
+        return in_gone - in_others - cut
+
+    def _in_a_row(self, saved: Saved, gone: set[int]) -> list[Any]:
+        """The positions of inputs that are read one after the other."""
+        positions, start, left = [], _start(saved), gone
+        for source in saved.inputs:
+            if source is None:
+                positions.append(None)
+                continue
+            shift = source.position["count"] - start
+            # An input's length is needed only if a later output is gone, and then it has been read to its end.
+            span = self._within(source, set(range(start + shift, max(left) + shift + 1))) if left else set()
+            own = {index for index in left if index + shift in span}
+            positions.append(self.rewind(source, {index + shift for index in own}))
+            left, start = left - own, start + len(span)
+            if left and not self._ends_after(source, len(span)):
+                self._repeat(saved, len(left))
+                left = set()
+        self._repeat(saved, len(left))
+        return positions
+
+    def _ends_after(self, saved: Saved, n: int) -> bool:
+        with suppress(Exception), self._trials.opened(saved.as_it_ran(), saved.site, saved.position) as stream:
+            return _repeatable(saved) and stream.skip(n + 1) == n
+        return False
+
+    def _concat(self, saved: Saved, gone: set[int]) -> Any:
+        return self._in_a_row(saved, gone)
+
+    def _cycle(self, saved: Saved, gone: set[int]) -> Any:
+        """What is gone of the later passes comes again."""
+        return saved.mark | {"input": self._in_a_row(saved, gone)[0]}
+
+    def _mix(self, saved: Saved, gone: set[int]) -> Any:
+        stage: Any = saved.pair.old
+        sources = {name: source for name, source in zip(stage.names, saved.inputs, strict=True) if source}
+        counters: dict[str, Callable[[], int]] = {
+            name: count(source.position["count"]).__next__ for name, source in sources.items()
+        }
+        inputs: dict[str, set[int]] = {name: set() for name in sources}
+        for index, ((name, _), _, _) in self._steps(saved, gone, stage=replace(stage, tag=True)):
+            at = counters[name]()
+            inputs[name].update([at] * (index in gone))
+        marks, traced = dict(saved.mark["sources"]), 0
+        for name, source in sources.items():
+            own = self._within(source, inputs[name]) if stage.reopens else inputs[name]
+            mark = marks[name] = marks.get(name, {"passes": 0}) | {"input": self.rewind(source, own)}
+            for key in {"items", "size"} & set(mark) - ({"size"} if "total" in saved.mark else set()):
+                mark[key] += len(own)
+            if "total" in saved.mark:
+                mark.setdefault("owed", None)
+            traced += len(own)
+        self._repeat(saved, len(gone) - traced)
+        return saved.mark | {"drawn": saved.mark["drawn"] + traced, "sources": marks}
+
+
+_WINDOWED = ("bucketbatch", "max_token_bucketize")
+
+
+def _source(saved: Saved) -> Saved:
+    assert saved.inputs[0] is not None
+    return saved.inputs[0]
+
+
+def _start(saved: Saved) -> int:
+    """The index of a stage's first output after its mark."""
+    position = saved.own_position
+    return int(position["count"] - position["skip"])
+
+
+def _repeatable(saved: Saved) -> bool:
+    return can_read_twice(saved.pair.stage) and not any(each.unrepeatable for each in saved.walk())
+
+
+def _fresh_filter(name: str, position: Any) -> Any:
+    return {"input": position, "skips": {"count": 0, "since": None}} if name == "on_error" else position
+
+
+def _under_remainder(position: Any, gone: set[int]) -> tuple[Any, set[int]]:
+    """From the outputs of a position that leaves items out, to those of the stage under it."""
+    left_out = LeftOut.of(position)
+    outputs = gone.union(range(left_out.start, position["count"]))
+    return left_out.input, set(map(left_out.input_of, outputs)).union(left_out.gone)
+
+
+def _counting_from(position: Any, count: int, gone: set[int]) -> Any:
+    """A position that leaves out what is gone, and has the count that the stages after it expect."""
+    while leaves_out(position):
+        position, gone = _under_remainder(position, gone)
+    passed = next(n for n in count() if position["count"] + n not in gone)
+    if passed:
+        position = {"count": position["count"] + passed, "skip": position["skip"] + passed, "mark": position["mark"]}
+    return leaving_out(position, {index for index in gone if index >= position["count"]}, count)
