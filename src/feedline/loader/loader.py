@@ -26,7 +26,8 @@ from feedline.run.lanes import Layout, Uneven
 from feedline.run.lanes.merge import without_totals
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.ranks.place import warn_if_one_of_many_jax_processes
-from feedline.run.state_format import State, check_format, lasting, sealed, taking_apart
+from feedline.run.source_totals import has_mix
+from feedline.run.state_format import State, after_epoch, check_format, sealed, taking_apart
 from feedline.workers.placement import DEFAULT_MAX_BYTES, StartMethod, loader_pool
 
 if TYPE_CHECKING:
@@ -111,6 +112,7 @@ class Loader(Generic[T_co]):
         skips = 0 if self._compiled.layout.rank else sum(stage.skipped for stage in indexes)
         self._start: State | None = states.at_start(self._compiled, self._plan, self._given_seed or 0, 0, skips)
         """Where the next pass starts. With `None`, `_driver` says where the loader stands."""
+        self._has_mix = has_mix(self._start)
         self._driver: Driver | None = None
         self._run: weakref.ref[Run[T_co]] | None = None
         self._advanced: tuple[Run[T_co], int] | None = None
@@ -146,7 +148,7 @@ class Loader(Generic[T_co]):
             self._stop()
             self._resources.close()
             self._compiled, self._plan = self._compile(layout), plan
-        return states.at_start(self._compiled, self._plan, now["seed"], epoch, now["skips"]) | lasting(now)
+        return states.at_start(self._compiled, self._plan, now["seed"], epoch, now["skips"]) | after_epoch(now)
 
     def _restart(self, start: State) -> None:
         self._stop()
@@ -274,18 +276,20 @@ class Loader(Generic[T_co]):
         self._compiled, self._plan = compiled, plan
         self._warn_of_sharing()
 
-    def stats(self) -> dict[str, float]:
+    def stats(self) -> dict[str, Any]:
         """Counts and rates for a logger.
 
         `items`, `seconds`, `items_per_second`, `wait_share`, `retries` and `worker_restarts` cover the life of this
-        loader; `skips` goes on through checkpoints.
+        loader; `skips` goes on through checkpoints. So does `sources`, which is there if the pipe has a `mix`, and has
+        the `items`, `size` and `passes` of each source in this rank's lanes.
 
         >>> loader = fl.Loader(fl.items("abc"))
         >>> list(loader), loader.stats()["items"]
         (['a', 'b', 'c'], 3)
         """
         skips = self._driver.run.skips if self._start is None and self._driver else (self._start or {})["skips"]
-        return {"epoch": self.epoch, **self._meter.read(), "skips": skips}
+        stats: dict[str, Any] = {"epoch": self.epoch, **self._meter.read(), "skips": skips}
+        return stats | {"sources": self.state_dict()["sources"]} if self._has_mix else stats
 
     def explain(self) -> str:
         """Print the plan as this loader runs it: lengths, buffers, where stages run, the split, and how it resumes."""

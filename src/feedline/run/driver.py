@@ -20,7 +20,8 @@ from feedline.core.stream import Stream
 from feedline.run import state as states
 from feedline.run.compile import Compiled
 from feedline.run.parallel.fusing import start_pools
-from feedline.run.state_format import State, lasting, sealed
+from feedline.run.source_totals import has_mix
+from feedline.run.state_format import State, at_next_epoch, lasting, sealed
 
 T = TypeVar("T")
 
@@ -44,6 +45,7 @@ class Driver:
         run.skips, run.journals = start["skips"], states.journals_of(start)
         self._start = start
         self._plan = json.dumps(start["plan"])
+        self._counts_sources = has_mix(start)
         self._ctx = Context(run, compiled.root)
         self._root: Stream | None = None
         self._position: Position | None = None
@@ -79,15 +81,16 @@ class Driver:
         self.on_end.append(lambda ended: ended.run.resources.close())
 
     def state(self) -> State:
-        finished, run = self.finished, self.run
-        position = None if finished else self._position_now()
-        if position is None and not finished:
-            return sealed(copy.deepcopy(self._start))
-        state = states.at_start(self.compiled, self._plan, run.seed, run.epoch + finished, run.skips)
-        state |= copy.deepcopy(lasting(self._start))
-        if position is not None:
-            state = states.at_position(state, run, position) | {"layout": copy.deepcopy(self._start["layout"])}
-        return sealed(state)
+        finished, position, run = self.finished, self._position_now(), self.run
+        if position is None:
+            state = copy.deepcopy(self._start)
+        else:
+            state = states.at_start(self.compiled, self._plan, run.seed, run.epoch, run.skips)
+            state |= copy.deepcopy(lasting(self._start) | {"layout": self._start["layout"]})
+            # Of a finished epoch only the counts of a mix are kept, and saving a position can cost a copy of a buffer.
+            if not finished or self._counts_sources:
+                state = states.at_position(state, run, position)
+        return at_next_epoch(state | {"skips": run.skips}) if finished else sealed(state)
 
     def _position_now(self) -> Position | None:
         """A mark of the very item if the stages are surely at rest, since what they make of `skip` items may change."""
@@ -135,6 +138,8 @@ class Driver:
                     self.count += 1
                     yield item
                 del item
+            if self._counts_sources and not self.closed:
+                self._position = root.position()
             self.finished |= not self.closed
         except GeneratorExit:
             if self._root is not None and self._position is not None and self._position.count < self.count:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from feedline.core.errors import StateError
+from feedline.run.source_totals import earlier_sources_after, with_sources
 
 VERSION = 1
 
@@ -26,12 +27,17 @@ _WHOLE = "Load the state whole, as state_dict() gave it."
 
 def sealed(state: Mapping[str, Any]) -> State:
     """A state that has been put together or edited, made fit to load."""
-    return dict(state)
+    return with_sources(dict(state))
 
 
 def lasting(state: Mapping[str, Any]) -> State:
-    """What a state passes on to those of later items and epochs."""
-    return {"changes": state["changes"]} if "changes" in state else {}
+    """What a state passes on to those of later items."""
+    return {name: state[name] for name in ("changes", "earlier_sources") if name in state}
+
+
+def after_epoch(state: Mapping[str, Any]) -> State:
+    """What the last state of an epoch passes on to those of later epochs."""
+    return lasting(state) | earlier_sources_after(state)
 
 
 def items_given(state: Mapping[str, Any]) -> int:
@@ -41,7 +47,9 @@ def items_given(state: Mapping[str, Any]) -> int:
 
 def at_next_epoch(state: Mapping[str, Any]) -> State:
     """The state at the start of the epoch after this one's."""
-    return sealed({**state, "epoch": state["epoch"] + 1, "position": None, "journals": {}})
+    layout = {name: value for name, value in state["layout"].items() if name not in ("added_files", "lengths")}
+    start = {"epoch": state["epoch"] + 1, "layout": layout, "position": None, "journals": {}}
+    return sealed({**state, **after_epoch(state), **start})
 
 
 @contextmanager

@@ -334,11 +334,11 @@ def _under_remainder(position: Any, gone: set[int]) -> tuple[Any, set[int]]:
     return left_out.input, set(map(left_out.input_of, outputs)).union(left_out.gone)
 
 
-def _counting_from(position: Any, count: int, gone: set[int]) -> Any:
+def _counting_from(position: Any, start: int, gone: set[int]) -> Any:
     """A position that leaves out what is gone, and has the count that the stages after it expect."""
     while leaves_out(position):
         position, gone = _under_remainder(position, gone)
     passed = next(n for n in count() if position["count"] + n not in gone)
     if passed:
         position = {"count": position["count"] + passed, "skip": position["skip"] + passed, "mark": position["mark"]}
-    return leaving_out(position, {index for index in gone if index >= position["count"]}, count)
+    return leaving_out(position, {index for index in gone if index >= position["count"]}, start)

@@ -15,6 +15,7 @@ from feedline.run.lanes.round_robin import ENDED
 from feedline.run.lanes.slots import Slots
 from feedline.run.ranks.channel import NEVER
 from feedline.run.state_format import State, check_format, sealed, taking_apart
+from feedline.stages.merging.counts import added
 
 _SAME_STEP = "Take state_dict() on every rank after the same step."
 _THIS_EPOCH = {"added_files": None, "lengths": None}
@@ -93,6 +94,8 @@ def _join(ranks: list[State]) -> State:
         "skips": sum(state["skips"] for state in ranks),
         "layout": layout | {"rank": 0, "world_size": 1},
     }
+    if any("earlier_sources" in state for state in ranks):
+        merged["earlier_sources"] = added(state.get("earlier_sources", {}) for state in ranks)
     if changes := _joined_changes(ranks):
         merged["changes"] = changes
     if all(state["position"] is None and state["epoch"] == epoch for state in ranks):
@@ -155,7 +158,7 @@ def _count(position: Any) -> int:
 def without_totals(whole: State) -> State:
     """A merged state for the ranks other than 0. That one carries the job's counts, so that a merge adds them once."""
     changes = {"changes": [change | {"repeats": {}} for change in whole["changes"]]} if "changes" in whole else {}
-    return whole | {"skips": 0} | changes
+    return {name: value for name, value in whole.items() if name != "earlier_sources"} | {"skips": 0} | changes
 
 
 def part_of(whole: State, rank: int, world_size: int, uneven: str) -> State:
