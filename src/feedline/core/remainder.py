@@ -14,7 +14,6 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from feedline.core.bitmaps import pack_indices, unpack_indices
-from feedline.core.journals import since_upstream, skipping_nodes
 from feedline.core.lineage import Lineage
 from feedline.core.marks import Position
 from feedline.core.origins import Origin
@@ -95,9 +94,7 @@ class _Rest:
 
     def __init__(self, ctx: Context, stream: Stream, left_out: LeftOut, position: Any) -> None:
         self._ctx, self.input, self._shift = ctx, stream, left_out.shift
-        # The saved position no longer says which skipped errors it will come by, so all of this pass are kept.
-        since = since_upstream(ctx.lane, skipping_nodes(ctx.stage), ctx.passes)
-        self._start = Position(left_out.start, 0, position["mark"] | {"since": since})
+        self._start = Position(left_out.start, 0, position["mark"])
         self._held: deque[tuple[Any, Trace]] = deque()
         self._restored_to = -1
         """The input's count after the restore. While it stays there, the outputs are held items."""
@@ -107,6 +104,8 @@ class _Rest:
 
     def _restore(self, left_out: LeftOut, given: int) -> None:
         stream, held = self.input, left_out.held
+        # A live position, unlike the saved one, goes on telling which errors were skipped and which items dropped.
+        self._start = Position(left_out.start, 0, self._start.mark | {_KEY: stream.position()})
         # The last item that was given is read again, for its trace.
         for index in held[max(0, given - 1) :]:
             self._pass_to(index)

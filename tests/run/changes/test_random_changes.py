@@ -101,7 +101,7 @@ def random_plan(rng):
     sources = ["items", "files", "indexed files", "generator", "mix", "split mix", "concat", "flatmap"]
     return Plan(
         source=rng.choice(sources),
-        files=rng.randint(10, 14),
+        files=rng.randint(14, 18),
         skips=rng.random() < 0.25,
         early=rule(rng),
         buffer=rng.choice([None, 3, 12]),
@@ -138,7 +138,7 @@ def tokens(item):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("records")
-    for number in range(25):
+    for number in range(30):
         lines = range(number * PER_FILE, (number + 1) * PER_FILE)
         (folder / f"{number}.jsonl").write_text("".join(f"{n}\n" for n in lines))
     return folder
