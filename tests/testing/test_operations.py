@@ -25,7 +25,7 @@ def check(name, workers, tmp_path, monkeypatch):
 
 
 def test_every_operation_that_gives_a_pipe_has_a_case():
-    operations = {name for name, fn in CALLABLES.items() if re.search(r"\bPipe\b", str(fn.__annotations__["return"]))}
+    operations = {name for name, fn in CALLABLES.items() if re.search(r"Pipe\b", str(fn.__annotations__["return"]))}
     assert operations == set(CASES)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.core.errors import FeedlineError
-from feedline.insight.text import printable
+from feedline.core.terminal import printable
 
 _MOST_TEXT_BYTES = 1 << 16
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.cli import reading
-from feedline.cli.output import as_text, print_json
-from feedline.insight.text import counted, printable, size, table
+from feedline.cli import contact_sheet, reading
+from feedline.cli.output import UsageError, as_text, print_json
+from feedline.core.terminal import printable
+from feedline.insight.text import counted, size, table
 from feedline.io.remote import redact
 
 SUMMARY = "Show the first records of a file or URL, and their fields."
@@ -19,31 +21,46 @@ _MOST_CHARACTERS = 100
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_arguments(parser)
-    parser.add_argument("-n", "--records", type=reading.positive, default=5, metavar="N", help="how many (default: 5)")
+    parser.add_argument(
+        "-n", "--records", type=reading.positive, metavar="N", help="how many (default: 5, or 24 with --sheet)"
+    )
+    parser.add_argument(
+        "--sheet", metavar="FILE", help="draw the records' images as a contact sheet, such as sheet.png"
+    )
     parser.add_argument("--skip-errors", action="store_true", help="pass over damaged records, and log each")
     parser.add_argument("--decode", action="store_true", help="decode a sample's fields by their extensions")
 
 
 def run(arguments: argparse.Namespace) -> int:
     paths = reading.list_paths(arguments)
+    if arguments.sheet:
+        contact_sheet.check_name(arguments.sheet)
+        if os.path.abspath(arguments.sheet) in map(os.path.abspath, paths):
+            raise UsageError(f"--sheet would write over {arguments.sheet}, which is one of the files to read.")
+    count = arguments.records or (24 if arguments.sheet else 5)
     records: list[Any] = []
     read = []
     for path in paths:
         format = reading.format_of(path, arguments)
         policy = "skip" if arguments.skip_errors else "raise"
-        pipe = reading.records(path, format, arguments, on_error=policy).header(arguments.records - len(records))
-        records += pipe.decode() if arguments.decode and format in reading.PACKED else pipe
+        pipe = reading.records(path, format, arguments, on_error=policy).header(count - len(records))
+        records += pipe.decode() if arguments.decode and format in reading.PACKED and not arguments.sheet else pipe
         read.append({"path": redact(path), "format": format})
-        if len(records) == arguments.records:
+        if len(records) == count:
             break
     fields = _fields(records)
+    drawn = arguments.sheet and contact_sheet.save_sheet([_parts(record) for record in records], arguments.sheet)
     if arguments.json:
-        print_json({"files": len(paths), "read": read, "fields": fields, "records": records})
+        sheet = {"sheet": {"path": arguments.sheet, "images": drawn}} if drawn else {}
+        print_json({"files": len(paths), "read": read, "fields": fields, "records": records} | sheet)
         return 0
     more = f", the first of {counted(len(paths), 'file')}" if len(paths) > 1 else ""
     print(printable(f"{read[0]['path']} ({read[0]['format']}{more})"))
     if fields:
         print("\n" + table([("field", "type"), *fields.items()]))
+    if drawn:
+        print("\n" + printable(f"Drew {counted(drawn, 'image')} in {arguments.sheet}."))
+        return 0
     for number, record in enumerate(records):
         print(f"\nrecord {number}")
         parts = _parts(record)

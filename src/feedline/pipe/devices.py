@@ -10,7 +10,7 @@ from feedline.core.extras import require
 from feedline.pipe.base import PipeBase, T_co
 from feedline.run.ranks.agreement import DEFAULT_LOOKAHEAD, DEFAULT_TIMEOUT
 from feedline.run.ranks.fullsync import FullSync
-from feedline.stages.devices import DeviceMap, Pin, ToDevice, with_index
+from feedline.stages.devices import DeviceMap, Pin, ToDevice
 from feedline.stages.prefetch import Prefetch
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Devices(PipeBase[T_co]):
         """Copy each item's tensors to `device` on a side CUDA stream, on a thread that runs `depth` items ahead.
 
         Numeric NumPy arrays become tensors. `"cuda"` is the current device at the time of this call or, if CUDA has
-        not started by then, at the start of each pass. Without a GPU, items for a CUDA device pass through as they
+        not started by then, when the pipe is first run. Without a GPU, items for a CUDA device pass through as they
         are, with one warning.
 
         >>> next(iter(fl.items(range(4)).batch(2).collate().to_device("cpu")))
@@ -44,7 +44,7 @@ class Devices(PipeBase[T_co]):
             device = torch.device("cuda", device) if type(device) is int else torch.device(device)
         except (RuntimeError, TypeError) as error:
             raise ValueError(f'device must be a torch.device or a name such as "cuda:0", not {device!r}.') from error
-        move = ToDevice(with_index(device))
+        move = ToDevice(device)
         return self._of(Prefetch(DeviceMap(self._stage, move, "to_device", inline=True), buffer_spec(depth, "depth")))
 
     def fullsync(self, timeout: float = DEFAULT_TIMEOUT, *, depth: BufferSize = DEFAULT_LOOKAHEAD) -> Pipe[T_co]:

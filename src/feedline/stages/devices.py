@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from feedline.core.context import Context
@@ -70,12 +70,28 @@ class ToDevice:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DeviceMap(Map):
-    """A map of `Pin` or `ToDevice`. It opens on the trainer's thread, and takes the current device from there."""
+    """A map of `Pin` or `ToDevice`, which takes the trainer's device as soon as the trainer has chosen one.
+
+    It looks when it is built, compiled and opened. A later opening, such as `cycle` makes, can be on another thread.
+    """
 
     fn: Pin | ToDevice
+    settled: list[Pin | ToDevice] = field(default_factory=list)
+    """`fn` with the device's number, once that is known. The compiler's copies of the stage share the list."""
+
+    def __post_init__(self) -> None:
+        import torch
+
+        if torch.cuda.is_initialized():
+            self._settle()
+
+    def _settle(self) -> Pin | ToDevice:
+        if not self.settled and getattr((fn := self.fn.for_current_device()).device, "index", None) is not None:
+            self.settled.append(fn)
+        return self.settled[0] if self.settled else self.fn
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        return Map.open(replace(self, fn=self.fn.for_current_device()), ctx, mark)
+        return Map.open(replace(self, fn=self._settle()), ctx, mark)
 
 
 def with_index(device: Any) -> Any:
