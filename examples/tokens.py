@@ -6,6 +6,7 @@ Face Hub. The text comes with Python: the manual that `help()` shows, and the st
 
 import json
 import sysconfig
+import tempfile
 from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -28,16 +29,23 @@ def in_pieces(texts, lines=40):
     return ["".join(text[at : at + lines]) for text in split for at in range(0, len(text), lines)]
 
 
-def training_rows(texts, weights, stop="never"):
-    documents = {name: fl.items(each).shuffle().tokenize(TOKENIZER) for name, each in texts.items()}
-    return fl.mix(documents, weights, by=len, stop=stop).pack(ROW_LENGTH, end_token=END_OF_TEXT)
+def write_corpus(folder):
+    """Write each source as JSON Lines, and return the pipes that read them."""
+    for name, texts in sources().items():
+        fl.write_shards([{"text": text} for text in in_pieces(texts)], f"{folder}/{name}-{{:d}}.jsonl", max_items=100)
+    return {name: fl.read_jsonl(fl.files(f"{folder}/{name}-*.jsonl").shuffle()).shuffle(200) for name in sources()}
 
 
-def main():
-    texts = {name: in_pieces(each) for name, each in sources().items()}
+def training_rows(records, weights):
+    documents = {name: pipe.tokenize(TOKENIZER, field="text") for name, pipe in records.items()}
+    return fl.mix(documents, weights, by=len, stop="never").pack(ROW_LENGTH, end_token=END_OF_TEXT)
+
+
+def main(folder):
+    records = write_corpus(folder)
 
     def read(count, weights, workers, state=None):
-        pipe = training_rows(texts, weights).batch(8).collate().map(fl.causal_lm)
+        pipe = training_rows(records, weights).batch(8).collate().map(fl.causal_lm)
         # With as many lanes as workers, each worker does all the work of a lane, and sends only finished batches.
         with fl.Loader(pipe, workers=workers, seed=0, lanes=2) as loader:
             if state is not None:
@@ -65,4 +73,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

@@ -131,7 +131,8 @@ def tokenizing(bench: Bench) -> None:
     texts = tokens.sources()
     sizes = [len(text) for documents in texts.values() for text in documents]
     weights = {name: sum(map(len, documents)) for name, documents in texts.items()}
-    rows = tokens.training_rows(texts, weights, "all_exhausted")
+    tokenized = {name: fl.items(documents).shuffle().tokenize(tokens.TOKENIZER) for name, documents in texts.items()}
+    rows = fl.mix(tokenized, weights, by=len).pack(tokens.ROW_LENGTH, end_token=tokens.END_OF_TEXT)
 
     def with_feedline():
         with stopwatch():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from feedline.core import events
 from feedline.core.context import Context
@@ -24,9 +24,25 @@ _MOST_BYTES = 64 * 1024
 _MOST_SECONDS = 0.05
 
 
+class BatchedFunction:
+    """The function of a `BatchedMap`."""
+
+    def __call__(self, item: Any) -> Any:
+        return self.many([item])[0]
+
+    def many(self, items: list[Any]) -> list[Any]:
+        raise NotImplementedError
+
+
+def takes_many(fn: object) -> TypeGuard[BatchedFunction]:
+    return isinstance(fn, BatchedFunction)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class BatchedMap(Map):
-    """`fn.many(items)` gives what `fn` gives for each. If it raises, `fn` is called on each to find the bad item."""
+    """If `fn.many` raises, `fn` is called on each item to find the one at fault."""
+
+    fn: BatchedFunction
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         calls = _Calls(self, ctx.open(self.source, mark))
@@ -60,7 +76,7 @@ class _Calls:
         )
         self._size = 1 if chunk.congested else min(2 * size, _MOST_ITEMS)
         try:
-            self._results = self._stage.fn.many(chunk.items)  # type: ignore[attr-defined]
+            self._results = self._stage.fn.many(chunk.items)
         except Exception:
             self._results = None
         return chunk

@@ -7,21 +7,19 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from feedline.stages.batched_map import BatchedFunction
 from feedline.stages.text import tokenizers
 from feedline.stages.text.causal_lm import IGNORED
 from feedline.stages.text.chat import ChatTemplate
 
 
-class Tokenize:
+class Tokenize(BatchedFunction):
     def __init__(self, tokenizer: Any, field: Any, keep: Sequence[str], labels: bool, special_tokens: bool) -> None:
         self._encoder, self._load_for_chats = tokenizers.load(tokenizer)
         self._field, self._keep, self._labels, self._special_tokens = field, keep, labels, special_tokens
         self._dtype = "uint16" if self._encoder.vocabulary_size <= 2**16 else "int32"
         named = isinstance(tokenizer, str | os.PathLike)
         self.__name__ = repr(os.fspath(tokenizer)) if named else type(tokenizer).__name__
-
-    def __call__(self, item: Any) -> Any:
-        return self.many([item])[0]
 
     def many(self, items: list[Any]) -> list[Any]:
         """The results for several items, whose texts go to the tokenizer in one call."""
