@@ -12,6 +12,7 @@ from typing import NoReturn
 from feedline.cli import check, convert, peek, profile, state
 from feedline.cli.output import one_line
 from feedline.cli.reading import with_flags
+from feedline.core.terminal import printable
 
 _COMMANDS = {"peek": peek, "check": check, "convert": convert, "profile": profile, "state": state}
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
@@ -19,7 +20,7 @@ _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(_FAILED, f"{self.prog}: {message}. See {self.prog} --help.\n")
+        self.exit(_FAILED, f"{self.prog}: {printable(message)}. See {self.prog} --help.\n")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import importlib
-import os
 import sys
 from contextlib import redirect_stdout
-from functools import reduce
-from typing import Any
 
+from feedline.cli import targets
 from feedline.cli.output import UsageError, print_json
 from feedline.cli.reading import positive
 from feedline.insight.profile import HasLoader, measure
@@ -26,9 +23,7 @@ def _workers(text: str) -> int | str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "target", metavar="MODULE:FUNCTION", help="a module or a .py file, and a function without arguments in it"
-    )
+    targets.add_argument(parser)
     parser.add_argument("--items", type=positive, metavar="N", help="stop after this many items")
     parser.add_argument(
         "--seconds", type=float, metavar="S", help="stop after this long (default: 10, without --items)"
@@ -40,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        pipeline = _build(arguments.target)
+        pipeline = targets.build(arguments.target)
         if arguments.workers is not None:
             if isinstance(pipeline, Loader | HasLoader):
                 raise UsageError(f"--workers is for a pipe, and {arguments.target} gives a loader, which has its own.")
@@ -55,25 +50,3 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.trace:
         report.save_trace(arguments.trace)
     return 0
-
-
-def _build(target: str) -> Any:
-    module, _, name = target.rpartition(":")
-    if not (module and name):
-        raise UsageError(f"{target!r} does not name a function. Write it like train:make_loader.")
-    folder = ""
-    if module.endswith(".py"):
-        if not os.path.isfile(module):
-            raise UsageError(f"There is no file {module}.")
-        folder, module = os.path.split(module.removesuffix(".py"))
-    # Workers inherit the path, and import the module by its name as well.
-    sys.path.insert(0, os.path.abspath(folder))
-    loaded = importlib.import_module(module)
-    try:
-        found: Any = reduce(getattr, name.split("."), loaded)
-    except AttributeError:
-        raise UsageError(f"{getattr(loaded, '__file__', module)} has no {name}.") from None
-    built = found() if callable(found) else found
-    if not hasattr(built, "__iter__"):
-        raise UsageError(f"{target} gives {type(built).__name__}. It must return a pipe or a loader.")
-    return built
