@@ -84,9 +84,6 @@ class Mix(Merge):
         earlier = replace(self, **kept)
         return earlier if earlier.shape() | {"weights": old} == saved else None
 
-    def accepts(self, saved: dict[str, Any]) -> bool:
-        return self.as_saved(saved) is not None
-
     def length(self, share: Share) -> Length:
         lasting = list(map(final_weight, self.weights))
         lengths = list(compress(self.input_lengths(share), lasting))
