@@ -11,6 +11,7 @@ import importlib.util
 import sys
 import threading
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
@@ -166,6 +167,37 @@ def preserved_globals() -> Iterator[None]:
     finally:
         _thread.key = key
         _restore(_late.unseeded | states)
+
+
+class OwnGlobals:
+    """States of the three generators, seeded from `key`, that are in place only during each `call`."""
+
+    def __init__(self, key: int) -> None:
+        self._key = key
+        self._states: dict[str, Any] = {}
+
+    def call(self, fn: Callable[[], Any]) -> Any:
+        with preserved_globals():
+            _thread.key = self._key
+            if any(name not in self._states for name, _, _ in _loaded()):
+                seed_globals(self._key)
+            _restore(self._states)
+            try:
+                return fn()
+            finally:
+                self._states = _save()
+
+    def digests(self) -> dict[str, int]:
+        """For each generator that is loaded, a number that stands for its state."""
+        self.call(lambda: None)
+        return {
+            name: zlib.crc32(repr(_GENERATORS[name].comparable(state)).encode()) for name, state in self._states.items()
+        }
+
+
+def seed_one_global(name: str, key: int) -> None:
+    """Seed the generator that `OwnGlobals.digests` calls `name`."""
+    _GENERATORS[name].seed(importlib.import_module(name), key)
 
 
 class DrawDetector:
