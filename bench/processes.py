@@ -36,6 +36,12 @@ def call_beside(folder: Path, fn: Callable[..., Any], *arguments: Any) -> Any:
     return _lasting_process(folder).submit(fn, *arguments).result()
 
 
+def call_apart(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `fn`, which must be module-level, in a new process."""
+    with _process() as process:
+        return process.submit(fn, *arguments).result()
+
+
 def _peak_after(fn: Callable[..., Any], *arguments: Any) -> int:
     fn(*arguments)
     if sys.platform != "linux":
@@ -46,5 +52,4 @@ def _peak_after(fn: Callable[..., Any], *arguments: Any) -> int:
 
 def peak_memory(fn: Callable[..., Any], *arguments: Any) -> int:
     """The peak resident bytes of a new process that calls `fn`, which must be module-level."""
-    with _process() as process:
-        return process.submit(_peak_after, fn, *arguments).result()
+    return call_apart(_peak_after, fn, *arguments)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import feedline as fl
 from bench.harness import Bench, dataset, on_torchdata_09, stopwatch, workload
+from bench.workloads.lanes import cpu_seconds_of_children, with_cpu_times
 from feedline.workers.confinement import keep_freed_memory
 
 SHARDS = 4
@@ -61,12 +62,6 @@ def tally(batches):
     return tuple(map(sum, zip(*sizes_and_sums, strict=True)))
 
 
-def cpu_seconds_of_children():
-    import psutil
-
-    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-
-
 @workload("Shards of 500x375 JPEGs, Pillow decode and resize to 224, batch 32, 2 workers")
 def jpegs(bench: Bench) -> None:
     import webdataset as wds
@@ -76,7 +71,7 @@ def jpegs(bench: Bench) -> None:
     count = bench.size(4096, quick=128)
     folder = dataset(f"jpeg-shards-{count}", lambda folder: write_jpeg_shards(folder, count))
     paths = sorted(map(str, folder.glob("*.tar")))
-    caller_shares = []
+    caller_shares, plain_cpu, skipping_cpu = [], [], []
 
     with ExitStack() as stack:
         samples = fl.read_webdataset(paths)
@@ -89,23 +84,25 @@ def jpegs(bench: Bench) -> None:
         def with_feedline():
             workers = cpu_seconds_of_children()
             with stopwatch():
-                began = time.process_time()
-                work = tally(plain)
-                caller = time.process_time() - began
+                work = with_cpu_times(lambda: tally(plain), plain_cpu)()
+            caller = plain_cpu[-1]
             caller_shares.append(100 * caller / (caller + cpu_seconds_of_children() - workers))
             return work
 
         sides = {
             "feedline": with_feedline,
             "two processes that only decode": lambda: tuple(map(sum, zip(*bare.map(decode_half, (0, 1)), strict=True))),
-            'feedline with on_error="skip"': lambda: tally(skipping),
+            'feedline with on_error="skip"': with_cpu_times(lambda: tally(skipping), skipping_cpu),
             "DataLoader with WebDataset": lambda: tally(peer),
         }
-        race = bench.race(sides, unit="images", rounds=5)
+        race = bench.race(sides, unit="images", rounds=3)
     race.rate("feedline", "two processes that only decode", at_least=0.95)
     race.rate('feedline with on_error="skip"', "two processes that only decode", at_least=0.88)
     race.rate("feedline", "DataLoader with WebDataset")
     bench.value("CPU time in the calling process", caller_shares[1:], "%", at_most=5)
+    ratios = [skips / none for skips, none in zip(skipping_cpu[1:], plain_cpu[1:], strict=True)]
+    bench.value("the same with skips, over that without", ratios, "x", at_most=1.5)
+    bench.value("the calling process's CPU time for an image", [1e3 * cpu / count for cpu in skipping_cpu[1:]], "ms")
 
 
 class Filled:
@@ -150,7 +147,7 @@ def large_batches(bench: Bench) -> None:
 def stacked_batches(bench: Bench) -> None:
     images = Filled(32 * bench.size(64, quick=6), (3, 224, 224))
     race = race_large_batches(bench, fl.items(images).batch(32).collate(), images, 32)
-    race.rate("feedline", "DataLoader", at_least=4)
+    race.rate("feedline", "DataLoader", at_least=6)
 
 
 def same(x):
