@@ -17,11 +17,11 @@ from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import Stage, walk
+from feedline.run.hosting.marks import MarkSender
 from feedline.run.hosting.messages import Event, Opening, Piece, Reply, Request
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.local import Supervision
 from feedline.workers.failures import Caught
-from feedline.workers.pickling import dumps_reply
 from feedline.workers.pool import UNTIMED
 
 
@@ -62,6 +62,7 @@ class _Lane:
         self.ctx.readings = opening.readings
         self.opening = opening
         self.serial = 0
+        self.marks = MarkSender()
 
     def restore(self) -> None:
         ctx, position = self.ctx, self.opening.position
@@ -144,7 +145,7 @@ class Host:
                 read: list[tuple[Piece, Any]] = [lane.standing()] if request.skip else list(lane.read(request))
         except Exception as error:
             read = [(Piece([], [], {0: lane.take_events()}, 0, 0, 0, error=Caught(error)), None)]
-        marks = dumps_reply([position and position.mark for _, position in read])
+        marks = lane.marks.pack([position and position.mark for _, position in read])
         if read[-1][0].ended or read[-1][0].error:
             self._close(request.key)
         restarts, self._restarts = self._restarts, sum(getattr(made, "restarts", 0) for made in self.resources.values())

@@ -29,7 +29,8 @@ from feedline.core.traces import Trace
 from feedline.io.remote import NetworkError
 from feedline.run.hosting.assignment import Assignment
 from feedline.run.hosting.connection import Connection
-from feedline.run.hosting.messages import Event, Marks, Opening, Piece, Reply
+from feedline.run.hosting.marks import ReceivedMarks
+from feedline.run.hosting.messages import Event, Opening, Piece, Reply
 from feedline.run.hosting.portable import LeftBehind
 from feedline.run.parallel.fusing import start_pools
 from feedline.run.parallel.runner import start_pool
@@ -117,6 +118,7 @@ class _Reader:
         self._unreached: list[Event] = []
         """Journal entries that have been received, and that the consumer has yet to come to."""
         self._last_piece = self._delivered = self._stopped = False
+        self._marks: ReceivedMarks | None = None
         self._patience = _SKIP_PATIENCE
         # Opening here reads nothing. It checks the mark, and shows whether the replay has to be in step with ours.
         self._local_ctx = Context(ctx.run, stage, ctx.lane, ctx.share, ctx.passes, ctx.lanes)
@@ -163,6 +165,7 @@ class _Reader:
 
     def _opening(self, fatal: Lost | None) -> Opening:
         ctx, run, unreached = self._ctx, self._ctx.run, self._unreached[:]
+        self._marks = None
         own = {name: list(entries) for name, entries in list(run.journals.get(ctx.lane, {}).items())}
         journals: Journals = {ctx.lane: own}
         for _, lane, name, entry in unreached:
@@ -227,7 +230,7 @@ class _Reader:
             return self._give_up(error)
         if (caught := reply.pieces[0].error) is not None and self._may_work_here(caught.restore()):
             return self._give_up(caught.restore())
-        marks = Marks(reply.marks)
+        self._marks = marks = ReceivedMarks(reply.marks, self._marks)
         for index, piece in enumerate(reply.pieces):
             after = marks.position(piece, index)
             effects = {at: [self._effect(event) for event in events] for at, events in piece.events.items()}

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from feedline.core.marks import CheckedPosition, LazyMark, Position
 from feedline.core.run_state import Journals
 from feedline.core.stage import Share
 from feedline.core.traces import Trace
@@ -68,30 +65,16 @@ class Piece(NamedTuple):
     error: Caught | None = None
 
 
+class PackedMarks(NamedTuple):
+    pickled: bytes
+    """A list with each piece's mark, in which a long list of numbers is replaced by a key to `growth`."""
+    growth: dict[int, bytes]
+    """For each of those lists, the pickled numbers that the last reply did not have."""
+
+
 class Reply(NamedTuple):
     pieces: list[Piece]
-    marks: bytes
-    """A pickled list with each piece's mark. It stays pickled unless a state is saved there."""
+    marks: PackedMarks
     skipped: int
     restarts: int
     """How many workers of the host's own pool have been replaced since its last reply."""
-
-
-class Marks:
-    """A reply's marks, which are unpickled only if a state is saved at one of them."""
-
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
-
-    @cached_property
-    def _loaded(self) -> list[Any]:
-        marks: list[Any] = pickle.loads(self._pickled)
-        return marks
-
-    def position(self, piece: Piece, index: int) -> Position:
-        position = Position(piece.count, piece.skip, LazyMark(self._mark, index))
-        return CheckedPosition(position, piece.traces[-1]) if piece.skip and piece.traces else position
-
-    def _mark(self, skip: int, index: int) -> Any:
-        mark = self._loaded[index]
-        return mark.compute(skip, *mark.arguments) if isinstance(mark, LazyMark) else mark

@@ -9,6 +9,7 @@ from feedline.core.stage import Stage, Unary, rewrite
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.runner import start_pool
 from feedline.stages.batch import Batch
+from feedline.stages.batched_map import takes_many
 from feedline.stages.maps import Filter, Map
 from feedline.stages.skipping import SkipErrors
 from feedline.workers.placement import Placement
@@ -24,6 +25,8 @@ def place(plan: Stage, workers: Placement | None, *, batches: bool = True) -> St
     def gather(stage: Stage) -> Stage:
         if not isinstance(stage, Unary):
             return stage
+        if not batches and isinstance(stage, Map) and takes_many(stage.fn):
+            return stage  # Inside a host it reads ahead by itself, where a fused map would call it on single items.
         source = stage.source
         if (
             isinstance(source, FusedMap)
@@ -53,7 +56,7 @@ def _joins(stage: Stage, fused: FusedMap, workers: Placement | None) -> bool:
         return False
     if isinstance(stage, Batch):
         # The caller makes up the batches before they leave, so it has to know that no item will drop out.
-        return all(isinstance(earlier, Map) for earlier in fused.stages)
+        return all(isinstance(earlier, Map) and not takes_many(earlier.fn) for earlier in fused.stages)
     return travels(stage)
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from feedline.core.buffers import size_of
+from feedline.stages.batched_map import takes_many
 from feedline.stages.collate import Collate
 from feedline.stages.maps import Step
 from feedline.workers.failures import Caught
@@ -80,6 +82,9 @@ class Kernel:
         calls = self.calls[: work.steps]
         if work.pickled and calls and isinstance(calls[-1][2], Collate):
             calls[-1] = (*calls[-1][:2], deferring(calls[-1][2]))
+        if work.members is None and len(work.items) > 1 and any(takes_many(call) for _, _, call in calls):
+            work.results.extend(_through_together(calls, work.items, work.numbers, work.keys, beacon))
+            return work.results
         if self._is_one_map and calls and work.members is None:
             return _map(calls[0][2], work, beacon)
         batch_at = 0 if work.members is None else self.batch_at
@@ -115,6 +120,25 @@ def _map(call: Callable[..., Any], work: Work, beacon: MutableSequence[int]) -> 
         except Exception as error:
             results.append(Halt(0, Caught(error)))
     return results
+
+
+def _through_together(
+    calls: Calls, items: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int]
+) -> list[Any]:
+    """Take all the items through one step after another, so that a `BatchedMap`'s function gets them in one call."""
+    items = list(items)
+    for each in calls:
+        going = [at for at, item in enumerate(items) if type(item) is not Halt]
+        if takes_many(call := each[2]):
+            beacon[0], beacon[1], beacon[2] = -1, each[0], -1  # If it hangs or crashes, the items are sent singly.
+            with suppress(Exception):  # Calling it on each finds the item at fault.
+                for at, result in zip(going, call.many([items[at] for at in going]), strict=True):
+                    items[at] = result
+                continue
+        for at in going:
+            beacon[0], beacon[2] = at, numbers[at]
+            items[at] = through([each], items[at], numbers[at], keys, beacon)
+    return items
 
 
 def _through_batch(
