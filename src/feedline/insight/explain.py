@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from feedline.core.stage import input_names
-from feedline.insight.plan.facts import Facts, describe
+from feedline.core.terminal import printable
+from feedline.insight.plan.facts import Facts, describe, lanes_for_all_workers
 from feedline.insight.plan.outline import Outline, Row
-from feedline.insight.text import Printed, counted, printable, table
+from feedline.insight.text import Printed, counted, table
 from feedline.run.compile import Compiled
 
 _COLUMNS = "#", "stage", "reads", "made at", "length", "buffer", "runs on", "lanes", "resumes"
@@ -17,7 +18,7 @@ def explain(compiled: Compiled) -> str:
     facts = describe(outline)
     straight = all(row.inputs == outline.rows[at - 1 : at] for at, row in enumerate(outline.rows))
     rows = [(str(row.number), row.label, "" if straight else _inputs(row), row.made_at, *rest) for row, *rest in facts]
-    notes = map(printable, [*_lane_notes(outline, facts), *_resume_notes(outline)])
+    notes = map(printable, [*_lane_notes(outline, facts), *_host_notes(outline), *_resume_notes(outline)])
     text = "\n".join([table([_COLUMNS, *rows], right={"#", "length"}), "", *notes])
     print(text)
     return Printed(text)
@@ -30,10 +31,11 @@ def _inputs(row: Row) -> str:
 
 def _lane_notes(outline: Outline, facts: list[Facts]) -> list[str]:
     layout = outline.layout
-    if layout.lanes == 1:
+    if layout.lanes == layout.world_size == 1:
         return ["One lane: the data is not split."]
-    own = counted(layout.lanes // layout.world_size, "lane")
+    own = counted(len(layout.own_lanes), "lane")
     notes = [f"Rank {layout.rank} of {layout.world_size} runs {own} of {layout.lanes:,}."]
+    notes += filter(None, [layout.extra_reading(outline.result.last)])
     for each in facts:
         label = each.row.label
         if each.lanes == "SPLIT after":
@@ -44,6 +46,17 @@ def _lane_notes(outline: Outline, facts: list[Facts]) -> list[str]:
             notes.append(f"Lanes split at {label}, by index: a lane looks up and maps only its own items.")
         elif each.lanes.startswith("SPLIT"):
             notes.append(f"Lanes split in {label}: a lane reads only its own part.")
+    return notes
+
+
+def _host_notes(outline: Outline) -> list[str]:
+    if (last := next((row for row in reversed(outline.rows) if row.host), None)) is None or last.host is None:
+        return []
+    notes = [f"Each lane runs in a worker, up to and including {last.label}."]
+    if last.host.helpers:
+        notes[0] += f" Slow functions go on to {counted(last.host.helpers, 'process')} for each such worker."
+    if (lanes := lanes_for_all_workers(outline)) is not None:
+        notes.append(f"The rest of a lane's work takes one core, so lanes={lanes:,} would use more cores.")
     return notes
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from feedline.core.terminal import printable
+
 
 class Printed(str):
     """Text that has been printed already, so that a REPL or notebook does not show it again."""
@@ -13,15 +15,6 @@ class Printed(str):
 
     def _ipython_display_(self) -> None:
         pass
-
-
-def printable(text: str) -> str:
-    r"""Escape what a terminal would obey, or could not encode.
-
-    >>> printable("a\x1b[2J\n")
-    'a\\x1b[2J\\n'
-    """
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[str] = ()) -> str:

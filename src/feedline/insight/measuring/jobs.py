@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from feedline.insight.measuring.tracks import Tally, Track
 from feedline.workers.pool import Job, prepare
 
-_SPANS_PER_CHUNK = 4096
+SPANS_PER_CHUNK = 4096
 
 
 class Timing(NamedTuple):
@@ -27,6 +27,24 @@ class Timing(NamedTuple):
     spans: list[tuple[Hashable, float, float]]
     start: float
     end: float
+    host: HostReadings | None = None
+
+
+class InHost(NamedTuple):
+    """In a host's `Timing.steps`, the key for the time in a row's stream. Calls of functions go by their step."""
+
+    row: int
+    window: bool
+
+
+class HostReadings(NamedTuple):
+    """What a host has seen of its lanes, with rows named by their numbers."""
+
+    counts: dict[tuple[int, type, int, bool], int]
+    """The items so far, by row, kind of stage, lane, and whether they are the row's own."""
+    held: dict[int, int]
+    helpers: list[Timing]
+    """The work of the host's own pool since its last reply."""
 
 
 def timed(job: Job) -> Job:
@@ -37,7 +55,7 @@ def timed(job: Job) -> Job:
 
 class _Listener:
     def __init__(self, beacon: Any, with_spans: bool) -> None:
-        self._beacon, self._track = beacon, Track("", [_SPANS_PER_CHUNK * with_spans])
+        self._beacon, self._track = beacon, Track("", [SPANS_PER_CHUNK * with_spans])
         self._element_seen = False
         self._only_step: int | None = None
         self._start = time.time()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from feedline.core.context import Resources
-from feedline.insight.measuring.jobs import Timing, timed
+from feedline.insight.measuring.jobs import HostReadings, Timing, timed
 from feedline.workers.placement import Placement
 from feedline.workers.pool import Job, Pool, Ticket
 
@@ -15,31 +15,34 @@ T = TypeVar("T")
 
 
 class WatchedResources(Resources):
-    def __init__(self, room: list[int]) -> None:
+    def __init__(self, room: list[int], timed: Callable[[Job], Job] = timed) -> None:
         super().__init__()
-        self._room = room
+        self._room, self._timed = room, timed
         self.pools: dict[Placement, WatchedPool] = {}
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         if not isinstance(key, Placement):
             return super().get(key, make)
-        pool = self.pools[key] = super().get(key, lambda: WatchedPool(cast(Pool, make()), self._room))
+        pool = self.pools[key] = super().get(key, lambda: WatchedPool(cast(Pool, make()), self._room, self._timed))
         return cast(T, pool)
 
 
 class WatchedPool:
-    def __init__(self, pool: Pool, room: list[int]) -> None:
-        self._pool, self._room = pool, room
+    def __init__(self, pool: Pool, room: list[int], timed: Callable[[Job], Job]) -> None:
+        self._pool: Any = pool
+        self._room, self._make_timed = room, timed
         self._timed: dict[Job, Job] = {}
         self._unread: set[_WatchedTicket] = set()
         self.timings: list[tuple[Job, Timing]] = []
+        self.hosts: dict[tuple[int, int], HostReadings] = {}
+        """The latest from each worker that hosts lanes."""
         self.nbytes = 0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
 
     def _job(self, job: Job) -> Job:
-        return self._timed.get(job) or self._timed.setdefault(job, timed(job))
+        return self._timed.get(job) or self._timed.setdefault(job, self._make_timed(job))
 
     def start(self, jobs: Sequence[Job]) -> None:
         self._pool.start([self._job(job) for job in jobs])
@@ -52,8 +55,9 @@ class WatchedPool:
             ]:
                 ticket.result()
 
-    def submit(self, job: Job, payload: Any) -> Ticket:
-        ticket = _WatchedTicket(self, job, self._pool.submit(self._job(job), (payload, self._room[0] > 0)))
+    def submit(self, job: Job, payload: Any, *worker: int, **options: bool) -> Ticket:
+        order = payload, self._room[0] > 0
+        ticket = _WatchedTicket(self, job, self._pool.submit(self._job(job), order, *worker, **options))
         self._unread.add(ticket)
         return cast(Ticket, ticket)
 
@@ -62,6 +66,9 @@ class WatchedPool:
             self._unread.remove(ticket)
             self._room[0] -= len(timing.spans)
             self.timings.append((ticket.job, timing))
+            if timing.host is not None:
+                self.hosts[timing.worker] = timing.host
+                self.timings += [(ticket.job, each) for each in timing.host.helpers]
             self.nbytes += ticket.nbytes
 
     def gather(self) -> None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
-from feedline.core.context import RunState
-from feedline.core.stage import walk
+from feedline.core.run_state import RunState
+from feedline.core.stage import Trait, walk
+from feedline.insight.measuring.hosts import timed_host
+from feedline.insight.measuring.jobs import InHost, timed
 from feedline.insight.measuring.pools import WatchedResources
 from feedline.insight.measuring.sampler import Sampler
 from feedline.insight.measuring.streams import TimeUp, Watch
@@ -18,6 +21,8 @@ from feedline.insight.plan.outline import Outline, Row
 from feedline.run import state as states
 from feedline.run.compile import Compiled
 from feedline.run.driver import Driver, Run
+from feedline.run.hosting.host import Host
+from feedline.run.hosting.lane import HostedLane
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.workers.pool import Job
 
@@ -27,6 +32,18 @@ _FILL_SPACING = 0.01
 """The time between two looks at the buffers, as a share of the time so far. It bounds their number."""
 
 
+class _CountingRun(RunState):
+    """Counts journal entries by node, since the journals themselves drop their old ones."""
+
+    @cached_property
+    def recorded(self) -> Counter[str]:
+        return Counter()
+
+    def record(self, lane: int, journal: str, entry: list[Any]) -> None:
+        super().record(lane, journal, entry)
+        self.recorded[journal.partition(" in ")[0]] += 1
+
+
 class Recording:
     """One watched pass from the start of an epoch, with pools of its own."""
 
@@ -34,14 +51,19 @@ class Recording:
         self.outline = Outline(compiled)
         self.room = [MOST_SPANS]
         self.watch = Watch(self.outline, self.room)
-        self.resources = WatchedResources(self.room)
+        self.resources = WatchedResources(self.room, self._timed)
         self._steps: dict[Hashable, list[Row | None]] = {
             fused.job: [self.outline.row_of(stage) for stage in fused.calling]
             for fused in walk(compiled.root)
             if isinstance(fused, FusedMap)
         }
+        for hosted in walk(compiled.root):
+            if isinstance(hosted, HostedLane):
+                fused_maps = (stage for stage in walk(hosted.job.fn.plan) if isinstance(stage, FusedMap))  # type: ignore[attr-defined]
+                self._steps[hosted.job] = [self.outline.row_of(step) for fused in fused_maps for step in fused.calling]
+        self._run = _CountingRun(seed, epoch, self.resources, timeout, observer=self.watch)
         start = states.at_start(compiled, states.describe(compiled.named), seed, epoch, 0)
-        self._driver = Driver(compiled, start, RunState(seed, epoch, self.resources, timeout, observer=self.watch))
+        self._driver = Driver(compiled, start, self._run)
         self._sampler = Sampler(self._look)
         self._deadline = math.inf
         self._fill_due = 0.0
@@ -57,7 +79,21 @@ class Recording:
         return self._sampler.gil_seconds
 
     def row_of_step(self, job: Job, step: Any) -> Row | None:
-        return self._steps[job][int(step)]
+        return self.outline.rows[step.row - 1] if isinstance(step, InHost) else self._steps[job][int(step)]
+
+    def skips(self, row: Row) -> int:
+        return sum(self._run.recorded[stage.node] for stage in row.stages if Trait.SKIPS_ERRORS in stage.traits)
+
+    def _timed(self, job: Job) -> Job:
+        return timed_host(job, self.outline) if isinstance(job.fn, Host) else timed(job)
+
+    def _gather(self) -> None:
+        for pool in list(self.resources.pools.values()):
+            pool.gather()
+        self._take_in_hosts()
+
+    def _take_in_hosts(self) -> None:
+        self.watch.take_in([host for pool in list(self.resources.pools.values()) for host in list(pool.hosts.values())])
 
     def take(self, items: int | None, seconds: float | None) -> None:
         started = time.perf_counter()
@@ -70,8 +106,7 @@ class Recording:
                 self.watch.track().name = "caller"
                 with self._sampler:
                     self._read(run, items)
-                for pool in self.resources.pools.values():
-                    pool.gather()
+                self._gather()
         finally:
             self.resources.close()
 
@@ -93,8 +128,7 @@ class Recording:
 
     def _look(self, now: float) -> None:
         if now >= self._deadline + _GRACE and not self.watch.time_up:
-            for pool in list(self.resources.pools.values()):
-                pool.gather()
+            self._gather()
             self.watch.time_up = True
             self._driver.interrupt()
         if now >= self._fill_due and not self._driver.closed:
@@ -102,6 +136,7 @@ class Recording:
             self._fill_due = now + (now - self.began) * _FILL_SPACING
 
     def _note_fills(self, now: float) -> None:
+        self._take_in_hosts()
         for row in self.outline.rows:
             if row.buffer is not None and (held := self.watch.held(row)) is not None:
                 # An item on its way out has left the buffer, but is not counted as given yet.

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sized
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from typing import Any, NamedTuple, Protocol
 
 from feedline.core.indices import Indices
 from feedline.core.stage import Stage, Trait, transparent
 from feedline.core.stream import Stream
+from feedline.insight.measuring.jobs import HostReadings
 from feedline.insight.measuring.tracks import Track
 from feedline.insight.plan.outline import Outline, Row
 from feedline.stages.branching.branches import Branch
 from feedline.stages.branching.junction import Junction
 
-_WINDOW = ("fused map", "window")
-_PLUMBING = (*_WINDOW, "split", "all paths")
+WINDOWS = ("fused map", "window", "hosted lane")
+_PLUMBING = (*WINDOWS, "split", "all paths")
 """Stages that the compiler puts in. They stand for a row's time, but their items are not the row's."""
 
 
@@ -28,6 +29,12 @@ class AtPool(NamedTuple):
 
 class TimeUp(BaseException):
     """Ends a run whose stages are still at work. It is no `Exception`, so that no `on_error` skips it."""
+
+
+class Timer(Protocol):
+    time_up: bool
+
+    def track(self) -> Track: ...
 
 
 class Watch:
@@ -44,7 +51,7 @@ class Watch:
         self._outermost: dict[Row, type] = {}
         self._feeders: dict[Row, Stage] = {}
         self._holding: defaultdict[Row, dict[int, list[Sized]]] = defaultdict(dict)
-        self._journals: defaultdict[Row, dict[int, list[Any]]] = defaultdict(dict)
+        self._held_in_hosts: Counter[Row] = Counter()
 
     def track(self) -> Track:
         try:
@@ -63,17 +70,30 @@ class Watch:
         # A junction has no stream. It does its work, such as classifying, within those of its branches.
         worker = row.inputs[0] if isinstance(stage, Branch) else row
         self.lanes[worker].add(ctx.lane)
-        timed = _TimedItems(self, AtPool(row) if stage.name in _WINDOW else worker, stream.items, stream.skip, count)
+        timed = TimedItems(self, AtPool(row) if stage.name in WINDOWS else worker, stream.items, stream.skip, count)
         stream.items, stream.skip = timed, timed.skip  # type: ignore[method-assign]
-        if _gives_items(stage) and self._outermost.get(row) is not type(row.last):
+        if gives_items(stage) and self._outermost.get(row) is not type(row.last):
             self._outermost[row] = type(stage)
         if Trait.BACKGROUND in stage.traits and transparent(stage):
             self._feeders[row] = stage.inputs[0]
         if worker.buffer is not None:
             self._holding[row][id(ctx)] = ctx.holding
             ctx.on_close(lambda: self._holding[row].pop(id(ctx), None))
-        if getattr(stage, "policy", None) is not None:
-            self._journals[row][id(ctx.journal)] = ctx.journal
+
+    def take_in(self, hosts: Iterable[HostReadings]) -> None:
+        """Add what the hosts of lanes have counted, in place of what they had counted before."""
+        held: Counter[Row] = Counter()
+        counts: Counter[tuple[Row, type, int]] = Counter()
+        for readings in hosts:
+            held.update({self._outline.rows[number - 1]: count for number, count in readings.held.items()})
+            for (number, kind, lane, own), count in readings.counts.items():
+                counts[row := self._outline.rows[number - 1], kind, lane] += count
+                self.lanes[row].add(lane)
+                if own and self._outermost.get(row) is not type(row.last):
+                    self._outermost[row] = kind
+        for (row, kind, lane), count in counts.items():
+            self._counts[row][kind, lane] = [count]
+        self._held_in_hosts = held
 
     def given(self, row: Row) -> int | None:
         """The items that came out of a row, if it has a stream of its own."""
@@ -92,6 +112,8 @@ class Watch:
             return max(waiting) if row.last.broadcasts else sum(waiting)
         if row.last.name == "in_memory_cache":
             return self.given(row)
+        if row in self._held_in_hosts:
+            return self._held_in_hosts[row]
         parts = {id(part): part for holding in list(self._holding[row].values()) for part in holding}
         return sum(map(len, parts.values())) if parts else None
 
@@ -102,24 +124,21 @@ class Watch:
             watch, row = Watch(self._outline, [200]), self._outline.result
             track = watch.track()
             track.switch(row)
-            for _ in _TimedItems(watch, row, iter(range(50)), int, [0]):
+            for _ in TimedItems(watch, row, iter(range(50)), int, [0]):
                 pass
             tries.append(track.tallies[row].seconds / track.tallies[row].turns)
         return min(tries)
 
-    def skips(self, row: Row) -> int:
-        return sum(map(len, self._journals[row].values()))
 
-
-def _gives_items(stage: Stage) -> bool:
+def gives_items(stage: Stage) -> bool:
     return stage.name not in _PLUMBING and not (isinstance(stage, Indices) and stage.table is None)
 
 
-class _TimedItems:
+class TimedItems:
     __slots__ = ("_count", "_key", "_next", "_skip", "_watch")
 
     def __init__(
-        self, watch: Watch, key: Row | AtPool, items: Iterator[Any], skip: Callable[[int], int], count: list[int]
+        self, watch: Timer, key: Hashable, items: Iterator[Any], skip: Callable[[int], int], count: list[int]
     ) -> None:
         self._watch, self._key, self._count = watch, key, count
         self._next, self._skip = items.__next__, skip

@@ -62,7 +62,7 @@ class _WatchedSplit(Split):
 def describe(outline: Outline, *, may_read: bool = True) -> list[Facts]:
     """The facts of each row. Without `may_read`, a length that has to be added up by a `len_fn` is left open."""
     layout = outline.layout
-    own = range(layout.rank, layout.lanes, layout.world_size)
+    own = layout.own_lanes
     split = _WatchedSplit(layout.lanes)
     if layout.lanes > 1:
         split(outline.result.last)
@@ -124,9 +124,19 @@ def _buffer(spec: BufferSpec | None, lanes: int) -> str:
 
 def place(row: Row, workers: int | None = None) -> str:
     """Where a row's work is done. `workers` is the size of its pool, once there is one."""
+    if row.host is not None:
+        return f"lanes on {pool_name(row.host.hosts)}"
     if row.pool is not None:
         return pool_name(row.pool, workers)
     return "caller" if row.thread is None else "prefetch thread"
+
+
+def lanes_for_all_workers(outline: Outline) -> int | None:
+    """The lanes that would give each of the loader's workers one to run, if there are fewer now."""
+    hosted = next((row.host for row in outline.rows if row.host), None)
+    if hosted is None or len(outline.layout.own_lanes) >= hosted.workers:
+        return None
+    return hosted.workers * outline.layout.world_size
 
 
 def pool_name(placement: Placement, workers: int | None = None) -> str:

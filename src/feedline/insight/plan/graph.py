@@ -5,9 +5,9 @@ from __future__ import annotations
 from html import escape
 from itertools import accumulate, count
 
+from feedline.core.terminal import printable
 from feedline.insight.plan.facts import Facts, describe
 from feedline.insight.plan.outline import Outline, Row
-from feedline.insight.text import printable
 from feedline.run.compile import Compiled
 
 _CHARACTER, _LINE, _GAP, _RISE, _MOST_CHARACTERS = 7.3, 16, 24, 30, 56
@@ -68,7 +68,7 @@ def _lines(facts: Facts) -> list[str]:
     details = [
         {"unknown": "", "endless": "endless"}.get(facts.length, f"length {facts.length}"),
         facts.buffer and f"buffer {facts.buffer}",
-        facts.place if facts.row.pool else "",
+        facts.place if facts.row.pool or facts.row.host else "",
         "re-reads" if facts.row.rereads else "",
     ]
     lines = printable(facts.row.label), printable(", ".join(filter(None, details)) or facts.row.made_at)
@@ -78,7 +78,11 @@ def _lines(facts: Facts) -> list[str]:
 def _box(facts: Facts, x: float, y: float, width: float) -> str:
     row = facts.row
     fill, stroke = (
-        ("#fdf0dd", "#c9832a") if row.rereads else ("#e3eefc", "#4179c0") if row.pool else ("#f5f6f8", "#8a94a3")
+        ("#fdf0dd", "#c9832a")
+        if row.rereads
+        else ("#e3eefc", "#4179c0")
+        if row.pool or row.host
+        else ("#f5f6f8", "#8a94a3")
     )
     label, details = map(escape, _lines(facts))
     tip = escape(printable(f"{row.label} at {row.made_at}; runs on: {facts.place}; resumes: {facts.resumes}"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from feedline.core.buffers import BufferSpec
 from feedline.core.stage import Stage, Trait, function_name, walk
 from feedline.run.compile import Compiled
+from feedline.run.hosting.lane import HostedLane
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.stages.branching.junction import Junction
 from feedline.stages.flatten import Flatten
@@ -23,6 +24,8 @@ class Row:
     inputs: list[Row]
     added: bool = False
     pool: Placement | None = None
+    host: HostedLane | None = None
+    """Set for the rows that run with their lanes in workers. Those have no `pool`."""
     thread: Row | None = None
     """The stage whose background thread reads this one. With `None` the consumer's thread does."""
     takers: list[Row] = field(default_factory=list)
@@ -108,9 +111,14 @@ class Outline:
             for member in stage.stages if isinstance(stage, FusedMap) else ():
                 if (row := self.row_of(member)) is not None:
                     row.pool = stage.placement  # type: ignore[attr-defined]
+        for hosted in (stage for stage in walk(root) if isinstance(stage, HostedLane)):
+            for stage in walk(hosted.source):
+                for row in filter(None, map(self.row_of, (stage, *getattr(stage, "stages", ())))):
+                    row.host, row.pool = hosted, None
         for row in reversed(self.rows):
             if row.takers:
                 taker = row.takers[0]
+                row.host = row.host or (taker.host if row.last.indexed else None)
                 row.thread = taker if Trait.BACKGROUND in taker.last.traits else taker.thread
 
 

@@ -6,12 +6,13 @@ from time import perf_counter, thread_time
 from typing import Literal, TypeAlias
 
 from feedline.insight.measuring.recording import Recording
+from feedline.insight.plan.facts import lanes_for_all_workers
 from feedline.insight.reporting.loads import Cost, Loads, Station
 from feedline.insight.text import counted, duration, size
 from feedline.io.reading.stage import Read
 from feedline.stages.maps import Filter, Map
 from feedline.workers.cpus import usable_cpus
-from feedline.workers.placement import Coroutines
+from feedline.workers.placement import Coroutines, Processes
 
 Cause: TypeAlias = Literal["gil", "cpu", "waiting", "hand-over", "unknown"]
 
@@ -39,6 +40,8 @@ def advise(recording: Recording, loads: Loads, station: Station, cost: Cost) -> 
         "waiting": f"{subject} mostly waits (it is on a CPU for {cpu:.0%} of its time)",
         "cpu": f"{subject} computes" + (" with the GIL released" if station.local else " on workers"),
     }[cause]
+    if cost.row.host is not None:
+        return cause, f"{finding}: {_in_host(recording, station, cost, cause)}."
     return cause, f"{finding}: {_on_pool(station, cost, cause) if station.pool else _on_thread(cost, cause)}."
 
 
@@ -57,7 +60,11 @@ def _per_item(recording: Recording, cost: Cost) -> float:
 
 
 def _hand_over(recording: Recording, loads: Loads, cost: Cost) -> str:
-    assert cost.row.pool is not None
+    if cost.row.pool is None:
+        return (
+            "Handing items from the lanes' workers to this process costs more than making them: end the pipe with "
+            "batch() and collate(), since a few large arrays travel faster than many Python objects."
+        )
     pool = recording.resources.pools[cost.row.pool]
     calls = max(1, loads.calls[cost.row])
     costs = [(each, other) for each in loads.stations for other in each.costs if other.row.pool is cost.row.pool]
@@ -91,8 +98,8 @@ def _on_thread(cost: Cost, cause: Cause) -> str:
         if cause == "waiting":
             return "read several files at once with interleave=, or keep local copies with cache_dir="
         return (
-            "readers run in this process, so read raw lines or bytes and parse them in a map on workers, or convert "
-            "the data to a format that is cheaper to read"
+            "use workers with as many lanes, as in Loader(pipe, workers=4, lanes=4), and see in explain() that the "
+            "lanes run there; or convert the data to a format that is cheaper to read"
         )
     overlap = "" if row.thread else ". A prefetch() after it lets it work while the trainer does"
     if not row.inputs:
@@ -101,6 +108,21 @@ def _on_thread(cost: Cost, cause: Cause) -> str:
             f"a source is read by one thread, so let it yield only paths or keys, and do the rest in a {kind}{overlap}"
         )
     return f"it runs on one thread, so move its work on each item into a map before it, and use workers{overlap}"
+
+
+def _in_host(recording: Recording, station: Station, cost: Cost, cause: Cause) -> str:
+    hosted, layout = cost.row.host, recording.outline.layout
+    assert hosted is not None
+    if isinstance(cost.row.stages[0], Read) and cause == "waiting":
+        return _on_thread(cost, cause)
+    if station.hosts and (lanes := lanes_for_all_workers(recording.outline)) is not None:
+        return f"a lane does this on one core, so start the job with lanes={lanes:,} to use all the workers"
+    if cause == "cpu" and hosted.workers >= usable_cpus() and isinstance(hosted.hosts.spec, Processes):
+        return f"the workers have all {counted(usable_cpus(), 'CPU')} that this process may use, so {_CHEAPER}"
+    with_lanes = (
+        station.hosts and not isinstance(cost.row.stages[0], Map | Filter) and len(layout.own_lanes) <= hosted.workers
+    )
+    return f"raise workers above {hosted.workers}" + ", and lanes with them" * with_lanes
 
 
 def _use_workers(cause: Cause) -> str:

@@ -7,11 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from feedline.insight.measuring.jobs import InHost, Timing
 from feedline.insight.measuring.pools import WatchedPool
 from feedline.insight.measuring.recording import Recording
 from feedline.insight.measuring.streams import AtPool
 from feedline.insight.measuring.tracks import Tally
 from feedline.insight.plan.outline import Row
+from feedline.run.hosting.host import Host
+from feedline.workers.pool import Job
 
 _GIL_SATURATED = 0.85
 
@@ -40,6 +43,8 @@ class Station:
     costs: list[Cost] = field(default_factory=list)
     awaited: float = 0.0
     """For how long its results were waited for. A pool may hold up a run while some of its workers are idle."""
+    hosts: bool = False
+    """Its workers run whole lanes."""
 
     @property
     def local(self) -> bool:
@@ -64,7 +69,10 @@ class Loads:
         waits = self._add_threads()
         for placement, pool in recording.resources.pools.items():
             if rows := [row for row in recording.outline.rows if row.pool is placement]:
-                self._add_pool(pool, rows, min(recording.seconds, sum(waits[row] for row in rows)))
+                timings = [(job, timing) for job, timing in pool.timings if not isinstance(job.fn, Host)]
+                self._add_pool(pool, timings, rows, sum(waits[row] for row in rows))
+            if rows := [row for row in recording.outline.rows if row.host and row.host.hosts is placement]:
+                self._add_hosts(pool, rows, sum(waits[row] for row in rows))
 
     def _cost(self, row: Row, tally: Tally) -> Cost:
         timing = tally.turns * self._recording.turn_cost
@@ -95,14 +103,28 @@ class Loads:
         self.stations += threads.values()
         return waits
 
-    def _add_pool(self, pool: WatchedPool, rows: list[Row], awaited: float) -> None:
+    def _add_hosts(self, pool: WatchedPool, rows: list[Row], awaited: float) -> None:
+        """The hosts of lanes are one station, and the processes that they send slow functions to are another."""
+        timings = [(job, timing) for job, timing in pool.timings if isinstance(job.fn, Host)]
+        own = [pair for pair in timings if pair[1].host is not None]
+        if helpers := [pair for pair in timings if pair[1].host is None]:
+            windows = [tally for _, timing in own for step, tally in timing.steps.items() if _is_window(step)]
+            waited = sum(tally.seconds - tally.cpu for tally in windows) / len(pool.hosts)
+            self._add_pool(pool, helpers, rows, min(awaited, waited))
+            awaited = max(0.0, awaited - waited)
+        self._add_pool(pool, own, rows, awaited)
+        self.stations[-1].hosts = True
+
+    def _add_pool(self, pool: WatchedPool, timings: list[tuple[Job, Timing]], rows: list[Row], awaited: float) -> None:
+        awaited = min(self._recording.seconds, awaited)
         tallies: defaultdict[Row, Tally] = defaultdict(Tally)
-        for job, timing in pool.timings:
+        for job, timing in timings:
             for step, tally in timing.steps.items():
-                if (row := self._recording.row_of_step(job, step)) is not None:
+                if (row := self._recording.row_of_step(job, step)) is not None and not _is_window(step):
                     tallies[row].add(tally)
-                    self.calls[row] += tally.turns
-        width, at_work = _overlap((timing.start, timing.end) for _, timing in pool.timings)
+                    if not isinstance(step, InHost):
+                        self.calls[row] += tally.turns
+        width, at_work = _overlap((timing.start, timing.end) for _, timing in timings)
         station = Station(width, pool, [self._cost(row, tally) for row, tally in tallies.items()], awaited)
         if tallies:
             station.awaited -= sum(cost.importing for cost in station.costs) / width
@@ -133,6 +155,10 @@ class Loads:
         everyone = sum(other.cpu for _, other in self._local_costs()) + self.timing_seconds
         span = min(cost.seconds, self._recording.seconds)
         return min(1.0, self._recording.gil_seconds * cost.cpu / everyone / span) if everyone and span else 0.0
+
+
+def _is_window(step: object) -> bool:
+    return isinstance(step, InHost) and step.window
 
 
 def _overlap(intervals: Iterable[tuple[float, float]]) -> tuple[int, float]:

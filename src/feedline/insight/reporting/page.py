@@ -6,9 +6,10 @@ import html
 from collections import defaultdict
 from collections.abc import Iterator
 
+from feedline.core.terminal import printable
 from feedline.insight.reporting.report import COLUMNS, NUMBERS, Report, StageReport
 from feedline.insight.reporting.timeline import Strand, Timeline
-from feedline.insight.text import duration, printable
+from feedline.insight.text import duration
 
 _SLICES = 320
 _MOST_STRANDS = 8

@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from feedline.core.terminal import printable
 from feedline.insight.reporting.advice import Cause
 from feedline.insight.reporting.timeline import Timeline, chrome_trace
-from feedline.insight.text import counted, duration, figure, printable, table
+from feedline.insight.text import counted, duration, figure, table
 
 COLUMNS = (
     "#",

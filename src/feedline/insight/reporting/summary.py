@@ -44,14 +44,18 @@ def _stage(recording: Recording, loads: Loads, row: Row, fed: int, worst: Cost) 
     taken = loads.calls.get(row, fed)
     # A row without a stream of its own is part of a fused map, or only moves indices. It gives what it takes.
     given = taken if (counted := recording.watch.given(row)) is None else counted
-    if isinstance(row.last, Batch) and row.pool and given >= taken / row.last.n + len(recording.watch.lanes[row]):
+    if (
+        isinstance(row.last, Batch)
+        and (row.pool or row.host)
+        and given >= taken / row.last.n + len(recording.watch.lanes[row])
+    ):
         # Batches are made up before they leave for a worker, so some are still on their way.
         given = taken // row.last.n
     fills = recording.fills.get(row)
     return StageReport(
         row.label,
         row.made_at,
-        place(row, recording.resources.pools[row.pool].size if row.pool else None),
+        place(row, pool.size if (pool := row.pool and recording.resources.pools.get(row.pool)) else None),
         sum(cost.seconds + cost.importing for _, cost in own),
         sum(cost.cpu for _, cost in own),
         sum(cost.seconds for _, cost in costs if cost.hand_over),
@@ -62,7 +66,7 @@ def _stage(recording: Recording, loads: Loads, row: Row, fed: int, worst: Cost) 
         recording.capacity(row),
         _mean(fills) if fills else None,
         max(held for _, held in fills) if fills else None,
-        recording.watch.skips(row),
+        recording.skips(row),
         row is worst.row,
     )
 

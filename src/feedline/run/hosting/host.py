@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Callable, Iterator, MutableSequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from time import perf_counter
@@ -17,6 +17,7 @@ from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import Stage, walk
+from feedline.core.stream import Stream
 from feedline.run.hosting.marks import MarkSender
 from feedline.run.hosting.messages import Event, Opening, Piece, Reply, Request
 from feedline.run.parallel.fused_map import FusedMap
@@ -54,9 +55,9 @@ class ForwardedHandler:
 
 
 class _Lane:
-    def __init__(self, plan: Stage, opening: Opening, resources: Resources) -> None:
+    def __init__(self, plan: Stage, opening: Opening, resources: Resources, observer: Any) -> None:
         run = _ForwardingRun(opening.seed, opening.epoch, resources, opening.timeout, opening.journals)
-        run.marks_every_item = opening.marks_every_item
+        run.marks_every_item, run.observer = opening.marks_every_item, observer
         self.events = run.events = []
         self.ctx = Context(run, plan, opening.lane, opening.share, opening.passes, opening.lanes)
         self.ctx.readings = opening.readings
@@ -106,6 +107,7 @@ class Host:
     def __init__(self, plan: Stage) -> None:
         self.plan = plan
         self._lanes: dict[int, _Lane] = {}
+        self.observer: Callable[[Stream], None] | None = None
         self._restarts = 0
 
     @cached_property
@@ -128,7 +130,7 @@ class Host:
     def __call__(self, request: Request, beacon: MutableSequence[int]) -> Reply | None:
         beacon[0], beacon[1] = 0, UNTIMED
         if request.opening is not None:
-            self._lanes[request.key] = self.open(request.opening)
+            self._lanes[request.key] = _Lane(self.plan, request.opening, self.resources, self.observer)
         lane = self._lanes.get(request.key)
         if lane is None or request.serial != lane.serial:
             return self._close(request.key)
@@ -150,9 +152,6 @@ class Host:
             self._close(request.key)
         restarts, self._restarts = self._restarts, sum(getattr(made, "restarts", 0) for made in self.resources.values())
         return Reply([piece for piece, _ in read], marks, skipped, self._restarts - restarts)
-
-    def open(self, opening: Opening) -> _Lane:
-        return _Lane(self.plan, opening, self.resources)
 
     def _close(self, key: int) -> None:
         if (lane := self._lanes.pop(key, None)) is not None:

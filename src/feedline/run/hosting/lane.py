@@ -53,6 +53,8 @@ class HostedLane(Unary):
     hosts: Placement
     job: Job
     left: LeftBehind
+    workers: int
+    """How many the loader has."""
     helpers: int
     """The processes to which each host may send slow functions."""
     prefetch: BufferSpec | None = None

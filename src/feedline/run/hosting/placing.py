@@ -60,7 +60,7 @@ def _hosted(plan: Stage, workers: Placement, lanes: int) -> Stage:
         return plan  # An actor with actors of its own would take more of the cluster than the user has asked for.
     helpers = helpers if helpers > 1 and own_pool is not workers else 0
     sent, left = for_hosts(plan)
-    return HostedLane(plan, placement, _job(sent, own_pool, helpers > 0), left, helpers, made_at=plan.made_at)
+    return HostedLane(plan, placement, _job(sent, own_pool, helpers > 0), left, size, helpers, made_at=plan.made_at)
 
 
 def _job(plan: Stage, pool: Placement, may_send: bool) -> Job:
