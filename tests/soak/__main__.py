@@ -2,6 +2,7 @@
 
 The first half of the time goes to short-lived trainers, each resumed with another number of workers. The second goes to
 one trainer, whose memory, descriptors and shared memory must stay flat. Linux only, since it reads /proc.
+Before that, random plans that branch and join are checked for half as long again.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import psutil
 
 import feedline as fl
 from tests.io.remote.conftest import Server
+from tests.model.__main__ import search
 from tests.soak import trainer
 
 SHARDS = "{00..11}.tar"
@@ -157,6 +159,7 @@ def main():
     if options.seconds < 20:
         parser.error("--seconds must be 20 or more")
 
+    assert not search(options.seconds / 2, 1000 + options.seed * 10**6), "Some random plans failed."
     rng, half, start = random.Random(options.seed), options.seconds / 2, time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         soak, workers = Soak(Path(folder), server, rng, options.pace), 0

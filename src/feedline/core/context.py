@@ -30,9 +30,9 @@ class OpenGroup:
     The branches of a fork can share one reading of its input only if they are in one group.
     """
 
-    def __init__(self, root: Stage | None = None, readings: tuple[str, ...] = (), outer: OpenGroup | None = None):
+    def __init__(self, root: Stage, readings: tuple[str, ...] = (), outer: OpenGroup | None = None):
         self.root, self.readings, self.outer = root, readings, outer
-        """The input that was opened again, the `readings` of its context, and the group of the stage that did it."""
+        """The plan or input that was opened, the `readings` of its context, and the group of the stage that did it."""
         self.shared: dict[Hashable, Any] = {}
 
 
@@ -66,7 +66,7 @@ class Context:
         """The stage's buffers, for `profile` to show."""
         self.parent: Context | None = None
         """The context of the stage that reads this one."""
-        self.group = OpenGroup()
+        self.group = OpenGroup(stage)
         self._restores: list[Callable[[], object]] | None = None
         self._interrupts: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = []

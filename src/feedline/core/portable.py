@@ -7,6 +7,7 @@ of any other kind stay in the state as they are, and make it only as serialisabl
 import base64
 import copy
 import math
+import os
 import sys
 from typing import Any
 
@@ -59,3 +60,18 @@ def unpack(packed: Any) -> Any:
         flat = np.frombuffer(bytearray(base64.b64decode(data)), dtype=dtype)
         return flat[0] if shape is None else flat.reshape(shape)
     return _SEQUENCES[kind](unpack(value))
+
+
+def stable_key(key: Any) -> Any:
+    """A key in a form whose hash is the same in every process."""
+    if isinstance(key, str):
+        return key
+    if isinstance(key, bytes):
+        return {"bytes": key.hex()}
+    if isinstance(key, tuple | list):
+        return [stable_key(part) for part in key]
+    if isinstance(key, os.PathLike):
+        return stable_key(os.fspath(key))
+    if hasattr(key, "__index__"):
+        return int(key)
+    raise TypeError(f"key_fn must give a string, bytes, an integer or a tuple of them, not {key!r:.60}.")

@@ -136,8 +136,9 @@ class Branching(PipeBase[T_co]):
             checks.function("key_fn", key_fn)
         elif (culprit := unsteady(self._stage)) is not None:
             raise ValueError(
-                f"random_split goes by each record's index, which {culprit.label} at {culprit.made_at} changes, so "
-                "records would leak from one part into another.\nSplit before that stage, or pass key_fn."
+                f"random_split goes by each record's index, which {culprit.label} at {culprit.made_at} can change "
+                "(as it does after a shuffle, or after a skipped error), so records would leak from one part into "
+                "another.\nSplit before that stage, or pass key_fn."
             )
         if total_length is not None:
             total_length = checks.non_negative("total_length", total_length)

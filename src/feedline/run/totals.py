@@ -6,10 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.core import checks
-from feedline.core.stage import ENDLESS, WHOLE, Length, Stage, walk
+from feedline.core.stage import ENDLESS, WHOLE, Length, Stage, Trait, walk
 from feedline.run.alone import run_alone
-from feedline.stages.maps import Map
-from feedline.stages.shuffle import Permute, Shuffle
 
 
 class Total:
@@ -34,6 +32,12 @@ class Total:
 
     def _same_in_every_epoch(self) -> bool:
         stage = self._plan
-        while isinstance(stage, Shuffle | Permute) or (isinstance(stage, Map) and not stage.draws):
-            stage = stage.source
+        while _keeps_the_total(stage):
+            (stage,) = stage.inputs
         return not any(earlier.draws for earlier in walk(stage))
+
+
+def _keeps_the_total(stage: Stage) -> bool:
+    """Whether a stage makes the same set of outputs from the same set of inputs, in whatever order they come."""
+    maps = (Trait.TRANSPARENT | Trait.ITEMWISE) in stage.traits and not stage.draws
+    return maps or Trait.ONE_FOR_ONE in stage.traits

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.stage import Length, Share, Trait, Unary
+from feedline.core.stage import Length, Share, Splitter, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Following
 
 
@@ -18,7 +18,6 @@ class Reuse(Unary):
     """
 
     name = "reuse"
-    per_lane = True
 
     @property
     def traits(self) -> Trait:
@@ -26,6 +25,10 @@ class Reuse(Unary):
 
     def length(self, share: Share) -> Length:
         return self.source.length(share)
+
+    def split(self, part: Splitter) -> Stage:
+        # Not `per_lane`: a `zip` would then take both readings for one and split earlier than saved states have it.
+        return self.over(part(self.source))
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         ctx.readings += (self.node,)

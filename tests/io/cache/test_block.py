@@ -314,3 +314,17 @@ def test_a_block_keeps_every_promise(tmp_path, kind, workers):
 def test_a_manifest_of_the_first_format_is_still_read_after_its_folder_has_moved(samples):
     shutil.copytree(samples / "cache-block-1", "moved")
     assert list(fl.items(["moved/item"]).on_disk_cache().end_caching()) == ["moved/b.txt", "moved/more/a.txt"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_skips_inside_a_block_are_counted_once_across_a_resume(tmp_path, workers, caplog):
+    parts = (
+        fl.items(range(6)).on_disk_cache(lambda n: f"{tmp_path}/{n}").flatmap(lambda n: [(n, 1), (n, n % 2), (n, 2)])
+    )
+    paths = parts.map(lambda pair: (f"{tmp_path}/{pair[0]}-{2 // pair[1]}", b""), on_error="skip")
+    pipe = paths.filter(lambda pair: pair[0][-1] == "1").end_caching().shuffle(buffer_size=3)
+    with fl.Loader(pipe, workers=workers) as first, fl.Loader(pipe) as second:
+        next(iter(first))
+        second.load_state_dict(first.state_dict())
+        assert len(list(second)) == 5
+        assert second.stats()["skips"] == caplog.text.count("skipped an error") == 3

@@ -173,3 +173,18 @@ def test_two_functions_in_one_pipe_share_a_folder_only_under_different_versions(
     with pytest.raises(ValueError, match="other's results"):
         first.cached_map(str, tmp_path)
     assert list(first.cached_map(str, tmp_path, version="text")) == ["2"]
+
+
+def test_workers_that_are_killed_in_mid_call_leave_no_file(tmp_path):
+    os.mkfifo(entered := tmp_path / "entered")
+
+    def stuck(n):
+        if n:
+            entered.write_text("in the function")
+            threading.Event().wait()
+        return n
+
+    with fl.Loader(fl.items(range(2)).cached_map(stuck, tmp_path / "cache"), workers=2) as loader:
+        assert next(iter(loader)) == 0
+        assert entered.read_text()
+    assert [path.suffix for path in (tmp_path / "cache").rglob("*") if path.is_file()] == [".entry"]

@@ -124,3 +124,18 @@ def test_records_that_are_numbered_afresh_after_a_random_map_need_a_key():
             renumbered.random_split([1, 1])
     train, valid = (fl.Loader(part.flatmap()) for part in drawn.filter(bool).random_split([1, 1]))
     assert not {*train, *train} & {*valid, *valid}
+
+
+@pytest.mark.parametrize(
+    "renumbered",
+    [
+        lambda pipe: pipe.map(int, on_error="skip").flatmap(range),
+        lambda pipe: pipe.map(range, on_error="skip").map(list).unbatch(),
+        lambda pipe: pipe.map(int, on_error="skip").batch(2),
+    ],
+)
+def test_an_index_that_a_passing_error_would_shift_is_refused(renumbered):
+    pipe = renumbered(fl.items(range(9)))
+    with pytest.raises(ValueError, match=r"skipped error.*\nSplit before that stage, or pass key_fn"):
+        pipe.random_split([1, 1])
+    assert sum(len(list(part)) for part in pipe.random_split([1, 1], key_fn=str)) == len(list(pipe))

@@ -81,7 +81,7 @@ class Branch(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.KEEPS_NUMBERS
+        return Trait.KEEPS_NUMBERS | Trait.ONE_FOR_ONE.when(self.source.broadcasts)
 
     @property
     def label(self) -> str:

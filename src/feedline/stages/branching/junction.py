@@ -33,7 +33,7 @@ class Junction(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.KEEPS_NUMBERS
+        return Trait.KEEPS_NUMBERS | Trait.SHARED | Trait.ONE_FOR_ONE.when(self.broadcasts)
 
     @property
     def label(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,12 +12,10 @@ from feedline.core import seeds
 from feedline.core.context import Context
 from feedline.core.errors import DataError
 from feedline.core.indices import Indices, Permutation, Shift
+from feedline.core.portable import stable_key
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, transparent, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
-from feedline.stages.cycle import Cycle
-from feedline.stages.sharding import ShardingFilter
-from feedline.stages.sources import Streamed
 
 _BLOCK = 2048
 
@@ -31,7 +28,7 @@ class RandomPart(Unary):
     key_fn: Callable[[Any], Any] | None = None
     total_length: int | None = None
     depth: int = 0
-    """How many splits before it hash alike. With their hash, it would find all its records in one stretch."""
+    """How many splits before it hash alike. It needs another hash, or all its records would fall into few parts."""
 
     name = "random_split"
 
@@ -87,7 +84,7 @@ class RandomPart(Unary):
                 bits = seeds.draw(key, stream.trace()[0])
             else:
                 try:
-                    bits = seeds.key(key, _plain(key_fn(item)))
+                    bits = seeds.key(key, stable_key(key_fn(item)))
                 except Exception as error:
                     raise blame(error, self.label, locate(stream.trace(), item))  # noqa: B904 - it is chained
             if own.start <= bits < own.stop:
@@ -123,21 +120,6 @@ def _ends(weights: Sequence[float], total: int) -> list[int]:
     return [int(total * part / sums[-1] + Fraction(1, 2)) for part in sums]
 
 
-def _plain(key: Any) -> Any:
-    """A key in a form whose hash is the same in every process."""
-    if isinstance(key, str):
-        return key
-    if isinstance(key, bytes):
-        return {"bytes": key.hex()}
-    if isinstance(key, tuple | list):
-        return [_plain(part) for part in key]
-    if isinstance(key, os.PathLike):
-        return _plain(os.fspath(key))
-    if hasattr(key, "__index__"):
-        return int(key)
-    raise TypeError(f"key_fn must give a string, bytes, an integer or a tuple of them, not {key!r:.60}.")
-
-
 def depth_in(plan: Stage, seed: int, *, by_key: bool) -> int:
     """The `depth` of a split of `plan`."""
     earlier = (stage for stage in walk(plan) if isinstance(stage, RandomPart) and stage._total is None)
@@ -146,14 +128,20 @@ def depth_in(plan: Stage, seed: int, *, by_key: bool) -> int:
 
 
 def unsteady(plan: Stage) -> Stage | None:
-    """A stage through which one record could come at different indices: in another epoch, pass or lane."""
+    """A stage through which one record could come at different indices: in another epoch, pass, lane or run."""
     for stage in walk(plan):
         reorders = stage.draws and not transparent(stage) and bool(stage.inputs or not stage.indexed)
-        reshuffles = isinstance(stage, Streamed) and hasattr(stage.data, "set_epoch")
-        if reorders or reshuffles or isinstance(stage, Cycle | ShardingFilter):
+        if reorders or stage.traits & (Trait.VARIES_BY_EPOCH | Trait.REOPENS | Trait.PINS_SPLIT):
             return stage
-        # After a random map, which items reach a stage that numbers afresh, or how many it makes, may be up to chance.
-        keeps_numbers = Trait.KEEPS_NUMBERS in stage.traits
-        if not keeps_numbers and any(earlier.draws for earlier in walk(stage)) and stage.length(WHOLE) is None:
+        numbers_afresh = Trait.KEEPS_NUMBERS not in stage.traits and stage.length(WHOLE) is None
+        if numbers_afresh and any(map(_up_to_chance, walk(stage))):
             return stage
     return None
+
+
+def _up_to_chance(stage: Stage) -> bool:
+    """Whether the items that get past a stage, or how many a later one makes of each, may differ between readings.
+
+    A function may fail once and then work. A reader, which numbers its own outputs, skips only damage, and that stays.
+    """
+    return stage.draws or (Trait.SKIPS_ERRORS | Trait.KEEPS_NUMBERS) in stage.traits

@@ -7,8 +7,10 @@ the same after a resume and however far anything has read ahead.
 
 from __future__ import annotations
 
+from collections import Counter
+
 from feedline.core.context import Context, OpenGroup
-from feedline.core.stage import Stage, walk
+from feedline.core.stage import WHOLE, Share, Stage, walk
 from feedline.stages.branching.fork_buffer import ForkBuffer
 from feedline.stages.branching.junction import Junction
 from feedline.stages.reuse import Reuse
@@ -24,7 +26,7 @@ def buffer_for(ctx: Context, junction: Junction, *, alone: bool) -> tuple[ForkBu
 
     def context() -> Context:
         own = Context(run, junction, lane, share, passes, lanes)
-        own.group, own.readings = group, _readings(group)
+        own.group, own.readings = group, (*_readings(group), *_part_read(junction, lane, share, group))
         return own
 
     def forget() -> None:
@@ -39,9 +41,24 @@ def buffer_for(ctx: Context, junction: Junction, *, alone: bool) -> tuple[ForkBu
 
 def _readings(group: OpenGroup) -> tuple[str, ...]:
     """What tells a group's journals from those of every other group that can be in the same passes."""
-    if group.outer is None or group.root is None:
+    if group.outer is None:
         return ()
     return tuple(dict.fromkeys((*_readings(group.outer), *group.readings, *_branches_in(group.root))))
+
+
+def _part_read(junction: Junction, lane: int, share: Share, group: OpenGroup) -> tuple[str, ...]:
+    """What tells apart the readings of a junction whose branches get different parts of the data in one lane.
+
+    One branch may be split into lanes before the junction and another after it, and each then has a copy of it. Where
+    the split stops further up, both copies read the same stages.
+    """
+    if share == WHOLE:
+        return ()
+    while group.outer is not None:
+        group = group.outer
+    if (copies := group.shared.get(Junction)) is None:
+        copies = group.shared[Junction] = Counter(stage.node for stage in walk(group.root))
+    return (f"part {share.lane}",) if copies[junction.node] > 1 or share.lane != lane else ()
 
 
 def _branches_in(plan: Stage) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,13 @@ from feedline.core.backlog import Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
-from feedline.core.stage import Length, Share, Trait, function_name
+from feedline.core.stage import Length, Share, Trait, anywhere, function_name
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
 from feedline.stages.merging.inputs import Merge
+from feedline.stages.merging.matched_keys import MatchedKeys
+
+REMEMBERED_KEYS = 100_000
 
 
 # The second base of each is what TorchData raises, which ported programs catch.
@@ -50,17 +52,23 @@ class Join(Merge):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         left = ctx.open(self.sources[0], None if mark is None else mark["input"])
         ref = Backlog(ctx, self.sources[1], self.buffer, None if mark is None else mark["ref"])
-        items = _Matching(self, left, ref).items()
-        return Cursor(items, lambda: {"input": left.position(), "ref": ref.mark()}, trace=left.trace)
+        matched = MatchedKeys(self._window(), None if mark is None else mark.get("matched"))
+
+        def take_mark() -> dict[str, Any]:
+            return {"input": left.position(), "ref": ref.mark(), "matched": matched.mark()}
+
+        return Cursor(_Matching(self, left, ref, matched).items(), take_mark, trace=left.trace)
+
+    def _window(self) -> int | None:
+        """How far apart two uses of a key must be not to count as a repeat. Under a `cycle` keys rightly come again."""
+        size = self.buffer.buffer_size or (10_000 if self.buffer.max_bytes else None)
+        return size if size is None or anywhere(Trait.REOPENS, self) else max(size, REMEMBERED_KEYS)
 
 
 class _Matching:
-    def __init__(self, stage: Join, left: Stream, ref: Backlog) -> None:
-        self._stage, self._left, self._ref = stage, left, ref
+    def __init__(self, stage: Join, left: Stream, ref: Backlog, matched: MatchedKeys) -> None:
+        self._stage, self._left, self._ref, self._matched = stage, left, ref, matched
         self._waiting: dict[Hashable, int] = {}
-        # To know every repeat would take memory without bound, so matched keys are kept for one buffer's length.
-        self._matched: set[Hashable] = set()
-        self._matched_order: deque[Hashable] = deque()
 
     def _key(self, fn: Callable[[Any], Hashable], item: Any, stream: Stream) -> Hashable:
         try:
@@ -70,9 +78,8 @@ class _Matching:
         return key
 
     def items(self) -> Iterator[Any]:
-        stage, left, ref, matched, order = self._stage, self._left, self._ref, self._matched, self._matched_order
+        stage, left, ref, matched = self._stage, self._left, self._ref, self._matched
         self._waiting = {self._key(stage.ref_key_fn, item, ref.input): index for index, item in ref.held.items()}
-        remembered = stage.buffer.buffer_size or (10_000 if stage.buffer.max_bytes else None)
         for item in left.items:
             key = self._key(stage.key_fn, item, left)
             if key in matched:
@@ -80,9 +87,6 @@ class _Matching:
             index = self._waiting.pop(key, None)
             pair = item, ref.release(self._seek(key) if index is None else index)
             matched.add(key)
-            order.append(key)
-            if remembered is not None and len(order) > remembered:
-                matched.discard(order.popleft())
             yield (key, pair) if stage.keep_key else pair
 
     def _seek(self, wanted: Hashable) -> int:

@@ -9,10 +9,10 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices
-from feedline.core.stage import ENDLESS, Length, OneToOne, Share, Splitter, Stage, Trait, pinned
+from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Trait, pinned
 from feedline.core.stream import Cursor, Stream, drain, fused
 from feedline.core.traces import Trace
-from feedline.stages.branching.branches import Branch, junctions
+from feedline.stages.branching.branches import junctions
 from feedline.stages.cycle import surely_endless
 from feedline.stages.flatten import BALANCED
 from feedline.stages.merging.inputs import Inputs, Merge
@@ -51,13 +51,14 @@ class _InRounds(Merge):
 
 
 def _one_to_one_from(stage: Stage) -> Stage:
-    while True:
-        if isinstance(stage, OneToOne):
-            stage = stage.source
-        elif isinstance(stage, Branch) and stage.source.broadcasts:
-            stage = stage.source.source
-        else:
-            return stage
+    """The earliest stage whose item `k` becomes this one's item `k`, with nothing between that the split stops at."""
+    while (
+        stage.per_lane
+        and Trait.KEEPS_NUMBERS in stage.traits
+        and stage.traits & (Trait.NO_POSITION | Trait.ONE_FOR_ONE)
+    ):
+        (stage,) = stage.inputs
+    return stage
 
 
 class _Rounds:
@@ -160,11 +161,11 @@ class Mux(_InRounds):
         return None if rounds is None else rounds * len(self.sources)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        turns = _Turns(ctx, _Rounds(self, ctx, None if mark is None else mark["inputs"]), mark)
-        return Cursor(chain.from_iterable(turns), turns.mark, turns.skip, trace=turns.trace)
+        reader = _RoundReader(ctx, _Rounds(self, ctx, None if mark is None else mark["inputs"]), mark)
+        return Cursor(chain.from_iterable(reader), reader.mark, reader.skip, trace=reader.trace)
 
 
-class _Turns:
+class _RoundReader:
     def __init__(self, ctx: Context, rounds: _Rounds, mark: Any) -> None:
         self._ctx, self._rounds, self._width = ctx, rounds, len(rounds.streams)
         self._left: Any = iter(())

@@ -1,0 +1,63 @@
+"""A fixed set of the random plans in `tangles.py`, and the plans that have failed before."""
+
+import pytest
+
+from tests.model import tangles
+from tests.model.tangles import Branches, Case, Leg
+
+SKIP, APPLY, CACHE, CYCLE = ("skip errors", 2), ("apply", 1), ("cache", 1), ("cycle", 1)
+
+ONCE_WRONG = {
+    "a shuffled cache that is read at two depths": (
+        ("whole shuffle", 1),
+        CACHE,
+        Branches("twice", (), (CYCLE,), "concat"),
+    ),
+    "a cycle on each branch": (SKIP, Branches("fork", (CYCLE,), (CYCLE,), "mux_longest")),
+    "a fork that is used twice": (SKIP, Branches("fork", (CYCLE,), (), "concat"), Branches("twice", (), (), "mux")),
+    "a branch that restarts": (SKIP, Branches("fork", (APPLY,), (("endless cycle", 3),), "concat")),
+    "a stored shuffle before it": (
+        ("stored shuffle", 3),
+        Branches("fork", (APPLY,), (("endless cycle", 3),), "concat"),
+    ),
+    "a cache under a cycle": (SKIP, CACHE, ("endless cycle", 4)),
+    "branches in an endless mix": (SKIP, Branches("demux", (), (), "endless mix")),
+    "branches that split into lanes apart": (SKIP, APPLY, Branches("fork", (), (APPLY,), "concat")),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    with tangles.quietly():
+        yield tmp_path_factory.mktemp("tangles")
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("name", ONCE_WRONG)
+def test_a_plan_that_was_once_wrong_resumes_after_every_item(folder, name, lanes):
+    legs = tuple(Leg(1, prefetch=2 * (at % 3 == 0), marks_every_item=at % 2 == 0) for at in range(24))
+    case = Case("range", 9, ONCE_WRONG[name], legs, lanes)
+    assert tangles.unbroken(case, folder)
+    assert tangles.fault(case, folder) is None
+
+
+def check(folder, seeds, **kind):
+    for seed in seeds:
+        assert (text := tangles.report(tangles.draw(seed, **kind), folder)) is None, f"Seed {seed}: {text}"
+
+
+def test_every_way_of_reading_gives_the_same_items_and_skips(folder):
+    check(folder, range(60))
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_workers_change_neither(folder, portable):
+    check(folder, range(3), workers=True, portable=portable)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_many_more_plans(folder):
+    check(folder, range(60, 500))
+    check(folder, range(3, 15), workers=True)
+    check(folder, range(3, 25), workers=True, portable=True)
