@@ -11,6 +11,7 @@ from typing import Any
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.journals import since_upstream, skipping_nodes
+from feedline.core.lineage import Picks
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.stages.flatten import BALANCED
@@ -59,7 +60,8 @@ class Cycle(Unary):
         if self.count == 0:
             return Cursor(())
         passes = _Passes(self, ctx, mark)
-        return Cursor(chain.from_iterable(passes), passes.mark, passes.skip, trace=lambda: passes.stream.trace())
+        items = chain.from_iterable(passes)
+        return Cursor(items, passes.mark, passes.skip, lambda: passes.stream.trace(), passes.lineage)
 
 
 def surely_endless(stage: Stage) -> bool:
@@ -72,6 +74,7 @@ class _Passes:
         self._stage, self._ctx = stage, ctx
         self._done = 0 if mark is None else int(mark["pass"])
         self.stream = self._open(None if mark is None else mark["input"])
+        self.lineage = Picks(spare=1)
         self._interrupted = False
         ctx.on_interrupt(self._interrupt)
 
@@ -91,11 +94,13 @@ class _Passes:
         self.stream.close()
         self._done += 1
         self.stream = self._open(None)
+        self.lineage.follow(self.stream)
         return True
 
     def __iter__(self) -> Iterator[Iterator[Any]]:
         while True:
             stream = self.stream
+            self.lineage.follow(stream)
             yield stream.items
             if stream is self.stream and not self._next_pass():
                 return

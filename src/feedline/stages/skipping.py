@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.lineage import Picks
 from feedline.core.skips import SkipPolicy, Skips
 from feedline.core.stage import Stage, Trait
 from feedline.core.stream import Cursor, Stream
@@ -43,17 +44,21 @@ class SkipErrors(Dropping):
         def take_mark() -> dict[str, Any]:
             return {"input": stream.position(), "skips": skips.mark(stream.count())}
 
-        return Cursor(self._items(stream, skips), take_mark, trace=stream.trace)
+        lineage = Picks()
+        return Cursor(self._items(stream, skips, lineage), take_mark, trace=stream.trace, lineage=lineage)
 
-    def _items(self, stream: Stream, skips: Skips) -> Iterator[Any]:
+    def _items(self, stream: Stream, skips: Skips, lineage: Picks) -> Iterator[Any]:
         step, known = self.decided_at, skips.known
+        lineage.follow(stream)
         for item in stream.items:
             if known and stream.count() - 1 in known:
                 # Skipped before the checkpoint, so skipped now, even if the fault has passed.
                 skips.repeat()
             elif type(item) is not Stopped or item.step > step:
                 yield item
+                continue
             elif item.step == step and isinstance(item.error, Exception):
                 skips.handle(item.error, stream.count() - 1)
             elif item.error is not None:
                 raise item.error
+            lineage.follow(stream)

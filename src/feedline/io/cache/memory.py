@@ -21,11 +21,12 @@ from feedline.core.context import Context
 from feedline.core.errors import StateError
 from feedline.core.events import report
 from feedline.core.journals import Journals, skipping_nodes
+from feedline.core.lineage import Through
 from feedline.core.marks import Deferred
 from feedline.core.run_state import RunState
 from feedline.core.skips import RelayedSkips
 from feedline.core.stage import Length, Share, Trait, Unary
-from feedline.core.stream import Cursor, drain
+from feedline.core.stream import Cursor, Stream, drain
 from feedline.core.traces import replay_check
 
 _MOST_SKIPS_IN_A_ROW = 10**8
@@ -50,6 +51,8 @@ class _Whole:
     checksums: array[int]
     """For each count, a checksum of where the input stood, by which a restore knows that the input repeats itself."""
     skipped: _Skipped
+    input: Stream
+    """It is closed by now, and is kept for its lineage."""
 
     def continues(self, given: int, checksum: int, journals: Journals) -> bool:
         """Whether a mark is from a pass like this one. A pass that skipped other errors counts other items."""
@@ -111,7 +114,8 @@ class _Warm:
         return len(self._whole.items) - length_hint(self._rest)
 
     def cursor(self) -> Cursor:
-        return Cursor(self._with_skips() if self._whole.skipped.messages else self._rest, self._mark)
+        items = self._with_skips() if self._whole.skipped.messages else self._rest
+        return Cursor(items, self._mark, lineage=Through(self._whole.input))
 
     def _mark(self) -> dict[str, Any]:
         return _mark(self._given, self._whole.checksums[self._given], self._whole.skipped, self._relay)
@@ -149,7 +153,8 @@ class _Cold:
             ctx.on_restore(self._restore)
 
     def cursor(self, memory: _Memory) -> Cursor:
-        return Cursor(self._items() if self._given else self._filling(memory), self._mark)
+        items = self._items() if self._given else self._filling(memory)
+        return Cursor(items, self._mark, lineage=Through(self._input))
 
     def _mark(self) -> dict[str, Any]:
         return _mark(self._given, self._checksum, self._skipped, self._relay)
@@ -189,7 +194,8 @@ class _Cold:
             self._relay.count(index, messages[index])
 
     def _filling(self, memory: _Memory) -> Iterator[Any]:
-        whole = _Whole([], array("L", [0]), self._skipped)
+        whole = _Whole([], array("L", [0]), self._skipped, self._input)
+        self._input.lineage.kept_from = 0
         size, most, most_bytes = 0, self._stage.spec.buffer_size, self._stage.spec.max_bytes
         for item in self._items():
             if len(whole.items) == most or (most_bytes is not None and size >= most_bytes):

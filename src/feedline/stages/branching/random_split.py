@@ -12,6 +12,7 @@ from feedline.core import seeds
 from feedline.core.context import Context
 from feedline.core.errors import DataError
 from feedline.core.indices import Indices, Permutation, Shift
+from feedline.core.lineage import Picks
 from feedline.core.portable import stable_key
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, transparent, walk
 from feedline.core.stream import Cursor, Stream
@@ -72,8 +73,14 @@ class RandomPart(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         stream, total = ctx.open(self.source, mark), self._total
-        items = self._by_hash(stream) if total is None else self._by_count(stream, total)
-        return Cursor(items, stream.position, trace=stream.trace)
+        lineage = Picks()
+
+        def items() -> Iterator[Any]:
+            for item in self._by_hash(stream) if total is None else self._by_count(stream, total):
+                lineage.repeat(stream)
+                yield item
+
+        return Cursor(items(), stream.position, trace=stream.trace, lineage=lineage)
 
     def _by_hash(self, stream: Stream) -> Iterator[Any]:
         key = seeds.key(self.seed, self.name, self.depth) if self.depth else seeds.key(self.seed, self.name)

@@ -9,6 +9,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices
+from feedline.core.lineage import Rounds
 from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Trait, pinned
 from feedline.core.stream import Cursor, Stream, drain, fused
 from feedline.core.traces import Trace
@@ -107,7 +108,7 @@ class Zip(_InRounds):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         rounds = _Rounds(self, ctx, mark)
-        return Cursor(rounds.items, rounds.positions, rounds.skip, rounds.streams[0].trace)
+        return Cursor(rounds.items, rounds.positions, rounds.skip, rounds.streams[0].trace, Rounds(ctx, rounds.streams))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,16 +162,21 @@ class Mux(_InRounds):
         return None if rounds is None else rounds * len(self.sources)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        reader = _RoundReader(ctx, _Rounds(self, ctx, None if mark is None else mark["inputs"]), mark)
-        return Cursor(chain.from_iterable(reader), reader.mark, reader.skip, trace=reader.trace)
+        rounds = _Rounds(self, ctx, None if mark is None else mark["inputs"])
+        lineage = Rounds(ctx, rounds.streams, 0 if mark is None else int(mark["given"]))
+        reader = _RoundReader(ctx, rounds, mark)
+        return Cursor(chain.from_iterable(reader), reader.mark, reader.skip, reader.trace, lineage)
 
 
 class _RoundReader:
+    """Gives the items of each round one by one, and can mark a place in the middle of a round."""
+
     def __init__(self, ctx: Context, rounds: _Rounds, mark: Any) -> None:
         self._ctx, self._rounds, self._width = ctx, rounds, len(rounds.streams)
         self._left: Any = iter(())
         """What remains of the current round."""
         self._anchors: list[Any] = []
+        """A position of each input at or before the current round."""
         self._anchors_wanted = True
         self._ended = False
         if mark is not None and (given := int(mark["given"])):
