@@ -65,6 +65,8 @@ class Leg(NamedTuple):
     workers: int = 0
     prefetch: int = 0
     marks_every_item: bool = False
+    start_method: str = "fork"
+    """It is much the quickest."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,8 @@ def draw(seed, *, workers=False, portable=False):
     def leg():
         speed = None if portable or rng.random() < 0.4 else rng.randrange(1000)
         count = rng.choice([0, 1, 2, 2]) if workers else 0
-        return Leg(rng.randint(0, rng.choice([8, 40])), speed, count, rng.choice([0, 0, 2]), rng.random() < 0.5)
+        drawn = Leg(rng.randint(0, rng.choice([8, 40])), speed, count, rng.choice([0, 0, 2]), rng.random() < 0.5)
+        return drawn._replace(start_method="spawn") if workers and rng.random() < 0.1 else drawn
 
     first = (("skip errors", rng.randint(2, 6)),) * (rng.random() < 0.5)
     return Case(
@@ -143,7 +146,7 @@ def in_legs(case, folder):
     found, state = [], None
     for leg in (*case.legs, case.legs[0]._replace(items=MOST_ITEMS + 1)):
         options = {"lanes": case.lanes, "uneven": "keep", "workers": leg.workers, "prefetch": leg.prefetch}
-        with fl.Loader(build(case, folder, leg.speed), **options) as loader:
+        with fl.Loader(build(case, folder, leg.speed), start_method=leg.start_method, **options) as loader:
             if state is not None:
                 loader.load_state_dict(json.loads(state))
             if leg.marks_every_item and loader.epoch < EPOCHS:

@@ -1,4 +1,9 @@
-"""Iterating some of a junction's branches bare: their iterators share one pass, which is kept outside the plan."""
+"""Iterating the branches of a fork apart, with no loader, as in `list(even), list(odd)`.
+
+Each `iter()` runs a plan of its own that holds only some of the branches, and yet all have to share one reading of the
+input. So that reading, a `_SharedPass`, is kept on the junction, and in each plan the branches are replaced by sources
+that take their items from it. Iterating a branch for a second time starts a new reading for all of them.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +17,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from feedline.core.context import Context, RunState
+from feedline.core.context import Context
 from feedline.core.errors import StateError
+from feedline.core.run_state import RunState
 from feedline.core.stage import WHOLE, Length, Share, Stage, Trait, walk
 from feedline.core.stream import Cursor
 from feedline.core.traces import Trace
@@ -32,13 +38,15 @@ _END = object()
 
 
 def run_bare(plan: Stage) -> Run[Any]:
+    """What `iter(pipe)` gives."""
     with ExitStack() as stack:
-        if (tapped := _tap(plan, stack)) is plan:
+        if (shared := _with_shared_passes(plan, stack)) is plan:
             return run_alone(plan)
-        compiled = compile_plan(tapped, ALONE)
+        compiled = compile_plan(shared, ALONE)
         driver = Driver(compiled, states.at_start(compiled, "[]", 0, 0, 0), RunState())
-        taps = stack.pop_all()
-    driver.on_end += [lambda ended: ended.run.resources.close(), lambda _: taps.close()]
+        releases = stack.pop_all()
+    driver.close_pools_at_end()
+    driver.on_end.append(lambda _: releases.close())
     return _SharedRun(driver)
 
 
@@ -54,11 +62,14 @@ def _reopens(stage: Stage) -> bool:
     return Trait.REOPENS in stage.traits
 
 
-def _tap(plan: Stage, stack: ExitStack) -> Stage:
-    """The plan with taps for the branches whose siblings are not all in it. `stack` gets what gives them back."""
+def _with_shared_passes(plan: Stage, stack: ExitStack) -> Stage:
+    """The plan with a `_SharedBranch` for each branch whose siblings are not all in it. `stack` gets their release.
+
+    Branches under a `cycle` are left alone, since each of its passes needs a reading of its own.
+    """
     uses = Counter([plan])
     used: dict[Stage, list[Branch]] = {}
-    taps: dict[Stage, _SharedPass] = {}
+    passes: dict[Stage, _SharedPass] = {}
     for stage in reversed(list(walk(plan))):
         if not uses[stage] or _reopens(stage):
             continue
@@ -69,28 +80,28 @@ def _tap(plan: Stage, stack: ExitStack) -> Stage:
             # A branch that is read twice over needs each item twice, which a shared pass cannot give.
             if uses[stage] == len({branch.index for branch in branches}) < len(stage.branches):
                 shared: _SharedPass = stage.outside.setdefault("pass", _SharedPass())
-                stack.callback(shared.lend(stage, [branch.index for branch in branches]))
-                taps |= dict.fromkeys(branches, shared)
+                stack.callback(shared.acquire(stage, [branch.index for branch in branches]))
+                passes |= dict.fromkeys(branches, shared)
                 continue
         for source in stage.inputs:
             uses[source] += 1 if isinstance(stage, Junction) else uses[stage]
-    if not taps:
+    if not passes:
         return plan
     done: dict[Stage, Stage] = {}
     for stage in walk(plan):
-        if isinstance(stage, Branch) and stage in taps:
-            done[stage] = _TappedBranch(stage.source, stage.index, taps[stage], made_at=stage.made_at)
+        if isinstance(stage, Branch) and stage in passes:
+            done[stage] = _SharedBranch(stage.source, stage.index, passes[stage], made_at=stage.made_at)
         else:
             done[stage] = stage if _reopens(stage) else stage.over(*(done[source] for source in stage.inputs))
     return done[plan]
 
 
-class _Attempt:
-    """One pass, from a start or a restart."""
+class _Reading:
+    """One reading of the junction's input. It takes all the branches as open from the start."""
 
     def __init__(self, junction: Junction) -> None:
         with ExitStack() as stack:
-            source, run = compile_plan(_tap(junction.source, stack), ALONE).root, RunState()
+            source, run = compile_plan(_with_shared_passes(junction.source, stack), ALONE).root, RunState()
             stack.callback(run.resources.close)
             junction = replace(junction, source=source)
             self.fork_buffer = ForkBuffer(junction, partial(Context, run, junction), stack.pop_all().close)
@@ -99,6 +110,7 @@ class _Attempt:
         self.readers = {branch: self.fork_buffer.join(branch, None) for branch in junction.branches}
         self.locks = {branch: threading.Lock() for branch in junction.branches}
         self.read: set[int] = set()
+        """The branches that an item has been asked of."""
         self.left: dict[int, bool] = {}
         """For the branches that no iterator can go on with, whether they had come to their end."""
         self.fork_buffer.start()
@@ -108,15 +120,17 @@ class _Attempt:
 
 
 class _SharedPass:
+    """The current reading of one junction, and the iterators that use it. They may be on different threads."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._attempt: _Attempt | None = None
+        self._reading: _Reading | None = None
         self._iterators: Counter[int] = Counter()
 
-    def lend(self, junction: Junction, branches: list[int]) -> Callable[[], None]:
+    def acquire(self, junction: Junction, branches: list[int]) -> Callable[[], None]:
         """Get ready for a new iterator over `branches`. It calls the function returned when it ends or is dropped."""
         with self._lock:
-            earlier = self._attempt
+            earlier = self._reading
             if earlier is None or earlier.read.intersection(branches):
                 if earlier is not None and (unfinished := earlier.unfinished()):
                     warnings.warn(
@@ -124,50 +138,51 @@ class _SharedPass:
                         f"restarts all its branches, and {unfinished} had items left.",
                         stacklevel=5,
                     )
-                self._attempt = _Attempt(junction)
+                self._reading = _Reading(junction)
                 if earlier is not None:
                     earlier.fork_buffer.close()
             self._iterators.update(branches)
-        return partial(self._give_back, branches)
+        return partial(self._release, branches)
 
-    def _give_back(self, branches: list[int]) -> None:
+    def _release(self, branches: list[int]) -> None:
         with self._lock:
             self._iterators.subtract(branches)
-            attempt = self._attempt
-            assert attempt is not None
-            for branch in attempt.read.intersection(branches).difference(attempt.left):
+            reading = self._reading
+            assert reading is not None
+            for branch in reading.read.intersection(branches).difference(reading.left):
                 # The next iterator over this branch will restart the pass, so nothing need be kept for it.
                 if not self._iterators[branch]:
-                    attempt.left[branch] = attempt.fork_buffer.exhausted(attempt.readers[branch])
-                    attempt.fork_buffer.leave(attempt.readers[branch])
+                    reading.left[branch] = reading.fork_buffer.exhausted(reading.readers[branch])
+                    reading.fork_buffer.leave(reading.readers[branch])
 
     def take(self, branch: int) -> tuple[Any, Trace]:
+        """A branch's next item, or `_END`. If a restart breaks the read off, it goes on in the new reading."""
         while True:
             with self._lock:
-                attempt = self._attempt
-                assert attempt is not None
-                attempt.read.add(branch)
-            reader = attempt.readers[branch]
+                reading = self._reading
+                assert reading is not None
+                reading.read.add(branch)
+            reader = reading.readers[branch]
             try:
-                with attempt.locks[branch]:
-                    return next(attempt.fork_buffer.items(reader), _END), reader.trace()
+                with reading.locks[branch]:
+                    return next(reading.fork_buffer.items(reader), _END), reader.trace()
             except Exception:
-                if attempt is self._attempt:
+                if reading is self._reading:
                     raise
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _TappedBranch(Branch):
-    """Keeps its input until the nodes have their names, so that later stages draw as they do in a loader."""
+class _SharedBranch(Branch):
+    """Becomes a `_FromSharedPass` only after the nodes are named, so that later stages draw as they do in a loader."""
 
     shared: _SharedPass
 
     def lowered(self) -> Stage:
-        return _Tap(self.shared, self.index, self.length(WHOLE), made_at=self.made_at)
+        return _FromSharedPass(self.shared, self.index, self.length(WHOLE), made_at=self.made_at)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Tap(Stage):
+class _FromSharedPass(Stage):
     shared: _SharedPass
     index: int
     count: Length

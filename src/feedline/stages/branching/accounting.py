@@ -1,7 +1,9 @@
 """Counts a fork's buffer as if nothing read ahead, so that `BufferError` comes at the same item with any workers.
 
-Workers and prefetching read each branch early, and by amounts that depend on timing. This goes through the same reads
-later, in the order of a run that reads nothing ahead. A skipped error is reported at the same item in both, too.
+With `a.map(slow).zip(b)` on workers, `a` is read a hundred items before the consumer wants them, so the real queue of
+`b` is long although the two go in step. This class keeps a second set of queues, the accounts. Each read is noted when
+it happens, and is put through the accounts only when the consumer gets there, which is the order of a run that reads
+nothing ahead. The limit is checked on the accounts, and a skipped error is reported at that moment too.
 """
 
 from __future__ import annotations
@@ -9,17 +11,12 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
 
-from feedline.core.context import RunState
 from feedline.core.events import Effect
-from feedline.core.marks import Position
-from feedline.core.traces import Trace
+from feedline.core.run_state import RunState
 from feedline.stages.branching.junction import Junction
-from feedline.stages.branching.limit import Limit, Queue
-
-Entry: TypeAlias = tuple[int, Trace, Position, int, Any]
-"""An item's index in the input, its trace, a position at or before it, its size if that counts, and the item."""
+from feedline.stages.branching.limit import Limit
+from feedline.stages.branching.queues import INDEX, SIZE, Entry, Queue
 
 
 class ForkAccounting:
@@ -27,14 +24,15 @@ class ForkAccounting:
         self._run, self._limit = run, Limit(junction)
         self._lock = threading.RLock()
         self._coming: deque[tuple[int, Entry | None, Sequence[Queue], list[Effect]]] = deque()
+        """The reads that the consumer has not come to."""
         self._accounts = {reader: Queue(reader.branch) for reader in readers}
         for reader, account in self._accounts.items():
             account.waiting.extend(reader.waiting.copy())
-            account.bytes_put = sum(entry[3] for entry in account.waiting)
+            account.bytes_put = sum(entry[SIZE] for entry in account.waiting)
         self.reached = reached
         """The furthest item that the consumer's demand has made the junction read."""
 
-    def expect(self, index: int, entry: Entry | None, owners: Sequence[Queue], effects: list[Effect]) -> None:
+    def note_read(self, index: int, entry: Entry | None, owners: Sequence[Queue], effects: list[Effect]) -> None:
         """Note a read of the input. The one that met its end, or an error, has no entry."""
         self._coming.append((index, entry, owners, effects))
 
@@ -55,15 +53,14 @@ class ForkAccounting:
                 if limit.blocks(leader, owed, accounts.values()) and not self._run.replay.active:
                     error = leader and limit.error(leader, accounts.values())
                 for account in owed:
-                    account.waiting.append(entry)
-                    account.bytes_put += entry[3]
+                    account.put(entry)
                 self.reached = entry
                 if error:
                     raise error
                 if leader is not None and leader.waiting:
-                    leader.bytes_taken += leader.waiting.popleft()[3]
-            while leader is not None and leader.waiting and leader.waiting[0][0] <= index:
-                leader.bytes_taken += leader.waiting.popleft()[3]
+                    leader.drop_first()
+            while leader is not None and leader.waiting and leader.waiting[0][INDEX] <= index:
+                leader.drop_first()
 
     def forget(self, reader: Queue) -> None:
         """A branch that has closed holds nothing back at once, since the consumer may never come to where it did."""

@@ -12,38 +12,28 @@ from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import Effect, reading, report
 from feedline.core.marks import Deferred
-from feedline.core.traces import Trace, blame, locate, replay_check
-from feedline.stages.branching.accounting import Entry, ForkAccounting
+from feedline.core.traces import blame, locate, replay_check
+from feedline.stages.branching.accounting import ForkAccounting
 from feedline.stages.branching.junction import Junction
-from feedline.stages.branching.limit import Limit, Queue
-from feedline.stages.branching.turn import Turn
+from feedline.stages.branching.limit import Limit
+from feedline.stages.branching.queues import ANCHOR, INDEX, ITEM, SIZE, TRACE, Entry, Reader
+from feedline.stages.branching.token_lock import TokenLock
 
 _ANCHOR_EVERY = 128
 _CLOSED = "The run was closed while it was being read."
 
 
-class Reader(Queue):
-    """One open branch, with entries waiting."""
-
-    __slots__ = ("last", "start", "stopped")
-
-    def __init__(self, branch: int, start: int) -> None:
-        super().__init__(branch)
-        self.start = start
-        self.last: Entry | None = None
-        self.stopped = False
-
-    def trace(self) -> Trace:
-        return (-1, None) if self.last is None else self.last[1]
-
-
 class ForkBuffer:
-    """Branches `join` while the plan opens, each at its own position, and the input opens at the oldest.
+    """Its life has three parts. Branches `join` while the plan opens, `start` runs the input's restores, and then each
+    branch takes its `items` until it `leave`s.
 
     Each branch may be read from a thread of its own. One with items waiting never waits for another's read.
-    """
 
-    _ctx: Context
+    Args:
+        context: Makes the context in which the input is opened. That may happen several times, see `join`.
+        on_done: Is called when the input has ended or failed. Items may still be waiting.
+        on_unused: Is called when the last branch has left.
+    """
 
     def __init__(
         self,
@@ -52,25 +42,31 @@ class ForkBuffer:
         on_done: Callable[[], object] | None = None,
         on_unused: Callable[[], object] | None = None,
     ) -> None:
-        self._on_unused = on_unused
-        self._junction, self._context, self._on_done = junction, context, on_done
+        self._junction, self._context, self._on_done, self._on_unused = junction, context, on_done, on_unused
         self._classify, self._limit = junction.classifier(), Limit(junction)
         self._weighs = junction.buffer.max_bytes is not None
         self._ctx = context()
         self._run = self._ctx.run
-        self._turn, self._joining = Turn(), threading.RLock()
+        self._input_lock, self._readers_lock = TokenLock(), threading.RLock()
         self._opener: int | None = threading.get_ident()
+        """The thread that is opening the plan, until the buffer starts."""
         self._readers: list[Reader] = []
+        """Replaced and never changed in place, since other threads go through it."""
         self._owners: dict[Any, Sequence[Reader]] = {}
         """The readers that get an item, by its class."""
         self._accounting: ForkAccounting | None = None
-        self._read = self._anchor_due = 0
-        self._plain_until = 0
-        """The items before this index need only be queued: no anchor is due, and nothing has to be checked."""
+        """It begins when a branch is first read ahead."""
+        self._read = 0
+        """The index of the input's next item."""
         self._last: Entry | None = None
+        """The last entry that was read, once it is in all its queues."""
+        self._anchor_due = 0
+        self._fast_until = 0
+        """The items before this index need only be queued: no anchor is due, and nothing has to be checked."""
         self._read_before = 0
         """How far the input had been read when the checkpoint was taken."""
         self._expected: dict[int, list[int]] = {}
+        """By index, the traces that the checkpoint's marks hold, and that the replay has to arrive at."""
         self._error: BaseException | None = None
         self._done = False
 
@@ -79,6 +75,7 @@ class ForkBuffer:
         return self._opener == threading.get_ident()
 
     def join(self, branch: int, mark: Any) -> Reader:
+        """Add a branch at its own position. The input has to be open at the earliest of them."""
         position = None if mark is None else mark["input"]
         reader = Reader(branch, 0 if position is None else int(position["count"]))
         if mark is not None:
@@ -86,7 +83,8 @@ class ForkBuffer:
             if mark["trace"] is not None:
                 self._expected[int(mark["read"]) - 1] = mark["trace"]
         if not self._readers or reader.start < self._read:
-            # It opens now, and perhaps again, so that a junction further up knows all its readers before any restore.
+            # Waiting for `start` would save opening it again, but a junction further up has to know all its branches
+            # before anything is restored.
             self._ctx.close()
             self._ctx = self._context()
             self._restores = self._ctx.postpone_restores()
@@ -95,6 +93,7 @@ class ForkBuffer:
         return reader
 
     def start(self) -> None:
+        """Each branch calls this among its restores, and the first call counts."""
         if self._opener is None:
             return
         self._opener = None
@@ -103,7 +102,8 @@ class ForkBuffer:
             restore()
         self._first = self._anchor = self._input.position()
         if self._read < self._read_before:
-            # Last, so that little has to be held; but before a `mix` further up takes on its new weights.
+            # The other stages' restores take items from the queues, so catching up after them holds the fewest. It has to
+            # come before a `mix` further up takes on changed weights, which is also done after the replay.
             self._run.replay.afterwards(self._catch_up, first=True)
 
     def _set_readers(self, readers: list[Reader]) -> None:
@@ -115,7 +115,8 @@ class ForkBuffer:
         self._readers, self._owners = readers, owners
 
     def _catch_up(self) -> None:
-        with self._turn:
+        """Read the input as far as it had been read before the checkpoint."""
+        with self._input_lock:
             while not self._done and self._read < self._read_before:
                 self._pull(None)
         if self._accounting is not None:
@@ -127,21 +128,21 @@ class ForkBuffer:
         view, classify, waiting = self._junction.view(reader.branch), self._classify, reader.waiting
         source, trace, state, weighs = self._input.items, self._input.trace, reading, self._weighs
         owners: Sequence[Reader]
-        take_turn, give_turn = self._turn.take, self._turn.give
+        lock, unlock = self._input_lock.take, self._input_lock.give
         while True:
             if state.effects is not None and self._accounting is None:
                 self._start_accounting()
             while not waiting:
-                take_turn()
+                lock()
                 try:
                     if waiting:
                         break
-                    if (index := self._read) >= self._plain_until:
+                    if (index := self._read) >= self._fast_until:
                         if self._done:
                             return self._end(reader)
                         self._pull(reader)
                         continue
-                    # What `_pull` does, less all that is rarely needed. It halves the cost of an item.
+                    # `_pull` without its limits, anchors, sizes and replay checks. That halves the cost of an item.
                     try:
                         item = next(source)
                         entry = index, trace(), self._anchor, 0, item
@@ -159,17 +160,17 @@ class ForkBuffer:
                     except BaseException as error:
                         self._stop(error)
                 finally:
-                    give_turn(None)
+                    unlock(None)
             reader.last = entry = waiting.popleft()
             if weighs:
-                reader.bytes_taken += entry[3]
+                reader.bytes_taken += entry[SIZE]
             if self._accounting is not None:
-                report(partial(self._accounting.reach, reader, entry[0]))
-            yield entry[4] if view is None else self._call(view, entry)
+                report(partial(self._accounting.reach, reader, entry[INDEX]))
+            yield entry[ITEM] if view is None else self._call(view, entry)
 
     def _call(self, fn: Callable[[Any], Any], entry: Entry) -> Any:
         try:
-            return fn(entry[4])
+            return fn(entry[ITEM])
         except Exception as error:
             raise self._blame(error, entry)  # noqa: B904 - it is chained
 
@@ -180,14 +181,15 @@ class ForkBuffer:
             raise self._blame(error, entry)  # noqa: B904 - it is chained
 
     def _blame(self, error: Exception, entry: Entry) -> BaseException:
-        return blame(error, self._junction.label, locate(entry[1], entry[4]))
+        return blame(error, self._junction.label, locate(entry[TRACE], entry[ITEM]))
 
     def _start_accounting(self) -> None:
-        with self._turn:
+        with self._input_lock:
             self._accounting = self._accounting or ForkAccounting(self._junction, self._run, self._readers, self._last)
-            self._plain_until = 0
+            self._fast_until = 0
 
     def _end(self, reader: Reader) -> None:
+        """A branch has had its last item. What came with the input's end is reported, and its error raised."""
         if self._accounting is not None:
             report(partial(self._accounting.reach, reader, self._read))
         if self._error is not None:
@@ -198,7 +200,7 @@ class ForkBuffer:
         if leader is not None and leader.stopped:
             raise FeedlineError(_CLOSED)
         index, accounting, outer = self._read, self._accounting, reading.effects
-        # What comes with an item belongs to the first branch that the consumer meets it on.
+        # A skip that comes with the item is reported when the consumer first meets the item, on whichever branch.
         effects: list[Effect] = []
         reading.effects = outer if accounting is None else effects
         entry: Entry | None = None
@@ -210,38 +212,37 @@ class ForkBuffer:
         finally:
             reading.effects = outer
         if accounting is not None:
-            accounting.expect(index, entry, owners, effects)
+            accounting.note_read(index, entry, owners, effects)
         if entry is None:
             return
         overflow = self._overflow(leader, owners)
         for owner in owners:
-            owner.waiting.append(entry)
-            owner.bytes_put += entry[3]
+            owner.put(entry)
         self._read, self._last = index + 1, entry
         if overflow is not None:
             if accounting is not None:
                 report(partial(accounting.reach, leader, index))
             raise overflow
         if accounting is None and index >= self._read_before and not self._done:
-            self._plain_until = self._read + self._limit.reserve(self._anchor_due - self._read)
+            self._fast_until = self._read + self._limit.reserve(self._anchor_due - self._read)
 
     def _next(self, index: int) -> tuple[Entry, Sequence[Reader]]:
+        """The input's next item, and the readers that get it."""
         stream = self._input
         if index >= self._anchor_due:
-            self._anchor, self._anchor_due = (
-                stream.position(),
-                index + (1 if self._run.marks_every_item else _ANCHOR_EVERY),
-            )
+            self._anchor = stream.position()
+            self._anchor_due = index + (1 if self._run.marks_every_item else _ANCHOR_EVERY)
         item = next(stream.items)
         entry = index, stream.trace(), self._anchor, size_of(item) if self._weighs else 0, item
         owners = self._owners_of(self._classify and self._call(self._classify, entry), entry)
         if index < self._read_before:
-            if index in self._expected and (found := replay_check(entry[1])) != (expected := self._expected[index]):
+            if index in self._expected and (found := replay_check(entry[TRACE])) != (expected := self._expected[index]):
                 raise self._ctx.diverged(f"the replay of its input arrived at {found}, and not at {expected}")
             owners = [owner for owner in owners if owner.start <= index]
         return entry, owners
 
     def _overflow(self, leader: Reader | None, owners: Sequence[Reader]) -> BufferError | None:
+        """The error for an item that does not fit. If nobody has asked for it yet, reading ahead pauses instead."""
         limit, readers = self._limit, self._readers
         if not limit.blocks(leader, owners, readers) or leader is None:
             return None
@@ -252,21 +253,26 @@ class ForkBuffer:
 
     def mark(self, reader: Reader) -> dict[str, Any]:
         """The position before the branch's next item, and how far the input had been read for the consumer."""
-        # Another thread may be halfway through queueing an item. `_last` is in every queue that it belongs in.
-        reached = self._last
-        if self._accounting is not None and reached is not None:
-            demanded = self._accounting.reached
-            reached = reached if demanded is not None and demanded[0] >= reached[0] else demanded
-        if reader.last is not None and (reached is None or reached[0] < reader.last[0]):
-            reached = reader.last
+        reached = self._reached(reader)
         if reached is None:
             return {"input": self._first.at(reader.start), "read": 0, "trace": None}
         index, trace, anchor, *_ = reached
-        if reader.waiting and (head := reader.waiting[0])[0] <= index:
-            position = head[2].at(head[0])
+        if reader.waiting and (head := reader.waiting[0])[INDEX] <= index:
+            position = head[ANCHOR].at(head[INDEX])
         else:
             position = anchor.at(max(index + 1, reader.start))
         return {"input": position, "read": index + 1, "trace": Deferred(replay_check, trace)}
+
+    def _reached(self, reader: Reader) -> Entry | None:
+        """The furthest entry that the consumer's demand, or this branch, has come to."""
+        # `_read` will not do: another thread may be halfway through queueing an item.
+        reached = self._last
+        if self._accounting is not None and reached is not None:
+            demanded = self._accounting.reached
+            reached = reached if demanded is not None and demanded[INDEX] >= reached[INDEX] else demanded
+        if reader.last is not None and (reached is None or reached[INDEX] < reader.last[INDEX]):
+            return reader.last
+        return reached
 
     def exhausted(self, reader: Reader) -> bool:
         """Whether a branch that has not left has had all its items."""
@@ -281,7 +287,7 @@ class ForkBuffer:
     def leave(self, reader: Reader) -> None:
         """From here on the branch holds nothing back. It waits for no read, since the garbage collector may call it."""
         self.interrupt(reader)
-        with self._joining:
+        with self._readers_lock:
             self._set_readers([other for other in self._readers if other is not reader])
         if self._accounting is not None:
             self._accounting.forget(reader)
@@ -303,7 +309,7 @@ class ForkBuffer:
             self._error = why
         elif self._read < self._read_before:
             self._error = self._ctx.diverged(f"its input ended before item {self._read:,}, which it had given before")
-        self._done, self._opener, self._plain_until = True, None, 0
+        self._done, self._opener, self._fast_until = True, None, 0
         try:
             self._ctx.close()
         finally:

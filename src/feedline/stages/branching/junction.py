@@ -11,7 +11,10 @@ from feedline.core.stage import Length, Share, Trait, Unary
 
 
 class Outside(dict[str, Any]):
-    """Holds the pass that branches share when they are iterated bare. No copy of the plan gets it."""
+    """Holds the reading that branches share when they are iterated apart, with no loader (see `run/shared_pass.py`).
+
+    It is the one mutable thing in a plan, so it is kept outside it: a copy or a pickle gets an empty one.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Outside, ()

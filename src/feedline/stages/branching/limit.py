@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from feedline.stages.branching.junction import Junction
+from feedline.stages.branching.queues import Queue
 
+# Reading ahead may exceed the limit by this many buffers, and by at least this many items and bytes.
 _SPARE_ITEMS, _SPARE_BYTES, _SPARE_BUFFERS = 10_000, 256 * 2**20, 3
 
 
-class Queue:
-    """What waits for one branch. One thread puts and another takes, so each has a count of bytes of its own."""
-
-    __slots__ = ("branch", "bytes_put", "bytes_taken", "waiting")
-
-    def __init__(self, branch: int) -> None:
-        self.branch = branch
-        self.waiting: deque[Any] = deque()
-        self.bytes_put = self.bytes_taken = 0
-
-
 class Limit:
+    """The `leader` of a read is the branch that asked for the item, and its `owners` are those that get it."""
+
     def __init__(self, junction: Junction) -> None:
         self._junction = junction
         self._max_items = junction.buffer.buffer_size or sys.maxsize
@@ -32,6 +24,7 @@ class Limit:
         """How many more items surely fit, so that the queues need not be counted for each."""
 
     def _load(self, queues: Collection[Queue]) -> tuple[int, int]:
+        """The items and the bytes that are held."""
         queues = list(queues)  # Another thread may close one.
         # The branches of a fork wait for the same objects.
         total: Any = max if self._junction.broadcasts else sum

@@ -1,9 +1,9 @@
-"""Whose turn it is to read a shared input."""
+"""The lock under which a branch reads the shared input."""
 
 from queue import SimpleQueue
 
 
-class Turn:
+class TokenLock:
     """A lock made of a queue with one token, which is taken and given back in half a `threading.Lock`'s time."""
 
     def __init__(self) -> None:
