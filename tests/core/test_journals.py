@@ -73,6 +73,14 @@ def test_an_endless_run_keeps_a_bounded_journal_and_still_resumes(name):
         assert resumed.stats()["skips"] == loader.stats()["skips"]
 
 
+def test_the_journals_of_lanes_in_workers_are_bounded_too():
+    with fl.Loader(numbers(600).cycle(), workers=1, lanes=2) as loader:
+        run = iter(loader)
+        assert sum(1 for _ in islice(run, 16_000)) == 16_000
+        assert sum(len(entries) for lane in run.driver.run.journals.values() for entries in lane.values()) < 5000
+        assert loader.stats()["skips"] >= 8000
+
+
 def test_a_branch_that_restarts_keeps_the_whole_journal():
     a, b = fl.items(range(9000)).map(lambda n: n // (n % 2), on_error="skip", max_skips=None).fork(2)
     _, state = cut(pipe := a.apply(iter).zip(b), 4498)

@@ -14,7 +14,7 @@ journal.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.core.marks import Floors, Position, Since
@@ -59,8 +59,8 @@ def floors_of(mark: Any, floors: Floors) -> Floors:
         floors_of(mark.mark, floors)
     elif isinstance(mark, Since):
         floors[mark.journal] = min(floors.get(mark.journal, mark.entry), mark.entry)
-    elif isinstance(mark, dict | list | tuple):
-        for part in mark.values() if isinstance(mark, dict) else mark:
+    elif isinstance(mark, Mapping | list | tuple):
+        for part in mark.values() if isinstance(mark, Mapping) else mark:
             floors_of(part, floors)
     return floors
 

@@ -88,6 +88,23 @@ def test_a_state_holds_no_secret_and_outlives_a_signature(server, tmp_path):
     assert server.gets("/a.jsonl").count("bytes=0-") == 1
 
 
+@pytest.mark.parametrize("pattern", ["{0..2}.jsonl", "*.jsonl"])
+def test_a_job_is_built_and_resumed_from_cache_dir_while_its_server_is_down(server, tmp_path, pattern):
+    def loader():
+        return fl.Loader(fl.read_jsonl(f"{server.url}/set/{pattern}", cache_dir=tmp_path))
+
+    for n in range(3):
+        server.put(f"/set/{n}.jsonl", jsonl(ROWS[n * 4 :][:4]))
+    with loader() as first:
+        assert list(first) == ROWS[:12]
+        assert list(islice(first, 5)) == ROWS[:5]
+        state = first.state_dict()
+    server.__exit__()
+    with loader() as second:
+        second.load_state_dict(state)
+        assert list(second) == ROWS[5:12]
+
+
 @pytest.mark.parametrize("cached", [False, True])
 def test_remote_readers_keep_every_promise(server, tmp_path, cached):
     for n in range(3):

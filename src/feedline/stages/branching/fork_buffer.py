@@ -102,8 +102,8 @@ class ForkBuffer:
             restore()
         self._first = self._anchor = self._input.position()
         if self._read < self._read_before:
-            # The other stages' restores take items from the queues, so catching up after them holds the fewest. It has to
-            # come before a `mix` further up takes on changed weights, which is also done after the replay.
+            # The other stages' restores take items from the queues, so catching up after them holds the fewest. It has
+            # to come before a `mix` further up takes on changed weights, which is also done after the replay.
             self._run.replay.afterwards(self._catch_up, first=True)
 
     def _set_readers(self, readers: list[Reader]) -> None:

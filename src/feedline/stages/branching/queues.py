@@ -46,7 +46,7 @@ class Reader(Queue):
     def __init__(self, branch: int, start: int) -> None:
         super().__init__(branch)
         self.start = start
-        """The index of the first input item that it wants. After a restore, earlier ones are read for other branches."""
+        """The index of the first item that it wants. After a restore, earlier ones are read for other branches."""
         self.last: Entry | None = None
         """The entry that it took last."""
         self.stopped = False
