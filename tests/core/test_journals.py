@@ -74,7 +74,7 @@ def test_an_endless_run_keeps_a_bounded_journal_and_still_resumes(name):
 
 
 def test_the_journals_of_lanes_in_workers_are_bounded_too():
-    with fl.Loader(numbers(600).cycle(), workers=1, lanes=2) as loader:
+    with fl.Loader(numbers(600).cycle(), workers=1, lanes=2, start_method="fork") as loader:
         run = iter(loader)
         assert sum(1 for _ in islice(run, 16_000)) == 16_000
         assert sum(len(entries) for lane in run.driver.run.journals.values() for entries in lane.values()) < 5000

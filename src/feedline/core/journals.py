@@ -14,10 +14,10 @@ journal.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from feedline.core.marks import Floors, Position, Since
+from feedline.core.marks import Floors, Since
 from feedline.core.stage import Stage, Trait, walk
 
 Entry: TypeAlias = list[Any]
@@ -51,18 +51,6 @@ def skipping_nodes(plan: Stage) -> frozenset[str]:
 def since_upstream(lane: int, nodes: frozenset[str], passes: Iterable[int]) -> Since | None:
     """A part of a mark that keeps the entries of these nodes' journals from a pass on."""
     return Since(Upstream(lane, nodes), list(passes)) if nodes else None  # type: ignore[arg-type]
-
-
-def floors_of(mark: Any, floors: Floors) -> Floors:
-    """Note in `floors` what `encode` would, without the cost of encoding."""
-    if isinstance(mark, Position):
-        floors_of(mark.mark, floors)
-    elif isinstance(mark, Since):
-        floors[mark.journal] = min(floors.get(mark.journal, mark.entry), mark.entry)
-    elif isinstance(mark, Mapping | list | tuple):
-        for part in mark.values() if isinstance(mark, Mapping) else mark:
-            floors_of(part, floors)
-    return floors
 
 
 def needed(journals: Journals, floors: Floors) -> Journals:

@@ -14,8 +14,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from feedline.core.journals import Journals, SkipIndex, floors_of, needed
-from feedline.core.marks import Floors, Position
+from feedline.core.journals import Journals, SkipIndex, needed
+from feedline.core.marks import Floors, Position, encode
 from feedline.core.terminal import log
 
 if TYPE_CHECKING:
@@ -133,8 +133,9 @@ class RunState:
         """Now and then, drop the skips that the consumer has left behind. It is cheap enough to call for each mark."""
         if self._until_trim > 0 or self.observer is not None:  # An observer counts the entries.
             return
-        # It goes by the position of the last trim, since another thread may be saving one that is a little old.
-        floors, self._floors = self._floors, floors_of(position, {})
+        # It goes by the position of the last trim, since an older one than the latest may yet be saved or replayed.
+        floors, self._floors = self._floors, {}
+        encode(position, self._floors)
         kept, count = needed(self.journals, floors), 0
         for lane, named in list(self.journals.items()):
             for name, entries in list(named.items()):
