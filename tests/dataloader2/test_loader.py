@@ -1,7 +1,9 @@
 import json
 import os
+import random
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import feedline as fl
@@ -146,3 +148,38 @@ def test_an_iterator_that_is_dropped_unread_does_not_cost_the_rest_of_a_resumed_
     resumed = DataLoader2.from_state(loader.state_dict())
     iter(resumed)
     assert (list(resumed), list(resumed)) == ([1, 2, 3, 4], [0, 1, 2, 3, 4])
+
+
+def drawing():
+    kept = numbers(40).filter(lambda _: random.random() < 0.7)
+    return kept.flatmap(lambda x: [(x, random.random())]).map(lambda pair: (*pair, np.random.rand()))
+
+
+def on_workers(datapipe, count, **functions):
+    return DataLoader2(datapipe, reading_service=MultiProcessingReadingService(count, **functions))
+
+
+def test_a_seed_repeats_global_draws_on_any_number_of_workers_and_after_a_resume():
+    with on_workers(drawing(), 2) as loader, on_workers(drawing(), 1) as resumed:
+        first, second = epochs(loader, 1)
+        loader.seed(1)
+        taken = list(islice(loader, 9))
+        resumed.load_state_dict(loader.state_dict())
+        assert (taken + list(resumed), list(resumed)) == (first, second)
+    draws = [draw for item in first + second for draw in item[1:]]
+    assert len(set(draws)) == len(draws) > 50
+
+
+def seed_random(datapipe, worker, seed_generator):
+    random.seed(42)
+    return datapipe
+
+
+def test_only_the_generator_that_a_reset_function_seeds_repeats_in_every_epoch():
+    before = random.getstate()
+    with on_workers(drawing(), 2, worker_reset_fn=seed_random) as loader:
+        first, second = epochs(loader)
+    assert [item[:2] for item in first] == [item[:2] for item in second]
+    assert len({item[1] for item in first}) == len(first)
+    assert {item[2] for item in first}.isdisjoint(item[2] for item in second)
+    assert random.getstate() == before

@@ -12,6 +12,9 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from tests.differential.outcomes import outcome, surface
 
 MODULES = [
@@ -55,6 +58,33 @@ async def double(x):
     return 2 * x
 
 
+class Backwards:
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return reversed(list(self.source))
+
+
+class Draws:
+    def __iter__(self):
+        return (random.random() for _ in range(4))
+
+
+def draws(item):
+    return random.random(), np.random.rand(), torch.rand(()).item()
+
+
+def seed_random(datapipe, worker, *seed_generator):
+    random.seed(42 + worker.worker_id)
+    return datapipe
+
+
+def seeding(*seeds):
+    """A function that seeds torch with the next of these on each call."""
+    return partial(next, map(torch.manual_seed, seeds))
+
+
 def namespace(package):
     names = {"M": importlib.import_module(f"{package}.datapipes.map"), "io": io, "os": os}
     for name in ("datapipes.iter", "datapipes.utils", "dataloader2", "dataloader2.adapter", "dataloader2.graph"):
@@ -73,6 +103,23 @@ def namespace(package):
         def __len__(self):
             return 2 * len(self.source)
 
+    class Serving(names["ReadingServiceInterface"]):
+        def __init__(self, wrap):
+            self.wrap = wrap
+
+        def initialize(self, datapipe):
+            return self.wrap(datapipe)
+
+    def drawing():
+        return wrap(range(12)).sharding_filter().map(draws)
+
+    def epochs(datapipe, workers, seed=None, before=lambda: None, **functions):
+        service = names["MultiProcessingReadingService"](workers, "fork", **functions)
+        with names["DataLoader2"](datapipe, reading_service=service) as loader:
+            if seed is not None:
+                loader.seed(seed)
+            return [(before(), list(loader))[1] for _ in range(2)]
+
     def changed(last, change):
         ((root, _),) = change(names["traverse_dps"](last)).values()
         return root
@@ -83,6 +130,15 @@ def namespace(package):
         "F": lambda *paths, mode="b": wrap(list(paths)).open_files(mode),
         "S": names["M"].SequenceWrapper,
         "Doubled": Doubled,
+        "Draws": Draws,
+        "Serving": Serving,
+        "Backwards": Backwards,
+        "drawing": drawing,
+        "epochs": epochs,
+        "seed_random": seed_random,
+        "seeding": seeding,
+        "random": random,
+        "torch": torch,
         "double": double,
         "changed": changed,
     }

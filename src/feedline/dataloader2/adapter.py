@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.core import checks
 from feedline.dataloader2.graph import find_dps, list_dps, traverse_dps
-from feedline.datapipes.iter import EndOnDiskCacheHolder, ShardingFilter
+from feedline.datapipes.iter import BucketBatcher, EndOnDiskCacheHolder, ShardingFilter
 
 __all__ = ["Adapter", "CacheTimeout", "Shuffle"]
 
@@ -37,7 +37,8 @@ class Shuffle(Adapter):
         shuffles = [each for each in graph if hasattr(type(each), "set_shuffle")]
         for each in shuffles:
             each.set_shuffle(self.enable)
-        return datapipe.shuffle() if self.enable and not shuffles else datapipe
+        has_shuffle = any(not isinstance(each, BucketBatcher) for each in shuffles)
+        return datapipe.shuffle() if self.enable and not has_shuffle else datapipe
 
 
 class CacheTimeout(Adapter):

@@ -17,15 +17,16 @@ from feedline.core.stage import WHOLE
 from feedline.dataloader2 import reading_service as services
 from feedline.dataloader2.random import SeedGenerator, dist_share_seed
 from feedline.dataloader2.reading_service import InProcessReadingService, ReadingServiceInterface, Setup
+from feedline.dataloader2.seeding import EpochSeeds, calls_user_code_here, seeding_each_call
 from feedline.dataloader2.utils import WorkerInfo
 from feedline.datapipes.base import IterDataPipe, MapDataPipe
 from feedline.datapipes.graph import copy_graph, reachable, streams_read_by
 from feedline.datapipes.planning import Planner
-from feedline.datapipes.pytorch import fresh_seed
 from feedline.datapipes.running import applied_share, marks_rank_split, sources_outside_rank_split
 from feedline.loader import Loader
-from feedline.run.driver import Driver, Run
-from feedline.run.state import check_format
+from feedline.run.driver import LoadedState, Run
+from feedline.run.state_format import check_format
+from feedline.workers.global_seeds import OwnGlobals, seed_globals
 
 T_co = TypeVar("T_co", covariant=True)
 Adapters = Callable[[Any], Any] | Iterable[Callable[[Any], Any]] | None
@@ -70,18 +71,18 @@ class DataLoader2(Generic[T_co]):
         self._serialized: list[bytes | None] = []
         self._setup: Setup | None = None
         self._loader: Loader[T_co] | None = None
-        self._loaded: Mapping[str, Any] | None = None
-        self._resumed: tuple[Mapping[str, Any], Driver] | None = None
-        """The latest pass and its state, if it began in mid-epoch."""
-        self._seed: int | None = None
-        self._epoch: int | None = None
-        """The last pass's. Epochs stand in for seeds, because a new seed would need new workers."""
+        self._loaded: LoadedState[Mapping[str, Any]] = LoadedState()
+        self._epochs = EpochSeeds()
+        self._asked_to_repeat = False
+        """Whether `seed` had been called when `_loader` was built."""
+        self._globals: OwnGlobals | None = None
+        """In an epoch that is to repeat, the global generators for the part of the graph that runs in this process."""
         self._iterator: weakref.ref[DataLoader2Iterator[T_co]] | None = None
         self._shut = False
 
     def seed(self, seed: int) -> None:
         """Seed the next epoch and those after it. An epoch that a loaded state is in the middle of keeps its seed."""
-        self._seed = checks.non_negative("seed", seed)
+        self._epochs.seed(checks.non_negative("seed", seed))
 
     def _set_up(self) -> Setup:
         if self._shut:
@@ -89,29 +90,30 @@ class DataLoader2(Generic[T_co]):
         if self.datapipe is None:
             raise RuntimeError("This DataLoader2 has no datapipe.\nCall load_state_dict before iterating.")
         if self._setup is None:
-            saved = b"" if self._loaded is None else bytes.fromhex(self._loaded["reading_service_state"])
+            loaded = self._loaded.waiting
+            saved = b"" if loaded is None else bytes.fromhex(loaded["reading_service_state"])
             self.datapipe = services.start(self.reading_service, self.datapipe, saved)
             self._setup = Setup()
             self.reading_service._configure(self._setup)
         return self._setup
 
-    def _next_epoch(self, setup: Setup) -> int:
-        seed, self._seed = self._seed, None
-        if self._loaded is not None and (seed is None or self._loaded["loader"].get("position") is not None):
-            return int(self._loaded["loader"]["epoch"])
-        if seed is None and self._epoch is not None:
-            epoch = self._epoch + 1
-        else:
-            epoch = seeds.key(fresh_seed() if seed is None else seed) >> 34
+    def _next_epoch(self, setup: Setup, loaded: Mapping[str, Any] | None) -> int:
+        if loaded is not None and (loaded["loader"].get("position") is not None or not self._epochs.has_new_seed):
+            return self._epochs.resume(int(loaded["loader"]["epoch"]))
+        epoch = self._epochs.next()
         return epoch if setup.group is None else dist_share_seed(epoch, setup.group)
 
     def _native(self, setup: Setup, epoch: int) -> Loader[T_co]:
         datapipe, calls = self.datapipe, list(setup.in_workers)
+        own, fixed = OwnGlobals(seeds.key(epoch, "globals")), {}
         if setup.reset is not None:
             calls.append(partial(_reset_worker, setup.reset, copy_graph(datapipe), epoch))
-            datapipe = services.adapted(
-                "reset_fn", setup.reset(copy_graph(datapipe), WorkerInfo(1, 0), SeedGenerator(epoch))
-            )
+            reset = partial(setup.reset, copy_graph(datapipe), WorkerInfo(1, 0), SeedGenerator(epoch))
+            before = own.digests()
+            datapipe = services.adapted("reset_fn", own.call(reset) if setup.workers else reset())
+            fixed = {
+                name: digest for name, digest in own.digests().items() if setup.workers and digest != before.get(name)
+            }
         stream = datapipe.to_iter_datapipe() if isinstance(datapipe, MapDataPipe) else datapipe
         pipe, share = Planner(stream, "loader")(stream), applied_share(stream)
         place: dict[str, Any] = {"rank": share.lane, "world_size": share.lanes, "uneven": "keep"}
@@ -120,29 +122,39 @@ class DataLoader2(Generic[T_co]):
                 raise ValueError("DistributedReadingService splits by itself.\nLeave the call of apply_sharding out.")
             pipe, place = pipe.fullsync(setup.timeout or 1800), _place_among_ranks(stream, setup.group)
         workers: Any = setup.workers
+        # One worker takes the items in order, so its draws can go on from the seeds that reset_fn has set.
+        if workers > 1 or (workers and not fixed):
+            pipe = seeding_each_call(pipe, fixed)
+        self._asked_to_repeat = self._epochs.seeded
+        repeats_here = workers and (self._epochs.seeded or fixed) and calls_user_code_here(pipe)
+        self._globals = own if repeats_here else None
         if workers and calls:
             workers = services.InitializedWorkers(workers, setup.start_method, tuple(calls))
-        return Loader(pipe, workers, prefetch=setup.prefetch or 0, start_method=setup.start_method, **place)
+        # A thread that read ahead would draw from the trainer's generators.
+        prefetch = 0 if repeats_here else setup.prefetch or 0
+        return Loader(pipe, workers, prefetch=prefetch, start_method=setup.start_method, **place)
 
     def __iter__(self) -> DataLoader2Iterator[T_co]:
         """Start the next epoch, or go on from a loaded state. An earlier iterator stops working."""
         setup = self._set_up()
         self._retire_iterator()
-        if self._loaded is None and self._resumed is not None and not self._resumed[1].handed:
-            # A framework may call `iter` more than once before it reads. That must not cost the rest of the epoch.
-            self._loaded = None if self._resumed[1].finished else self._resumed[0]
-        loaded, epoch = self._loaded, self._next_epoch(setup)
+        loaded = self._loaded.for_next_run()
+        epoch = self._next_epoch(setup, loaded)
         self.reading_service.initialize_iteration(SeedGenerator(epoch))
-        if self._loader is None or setup.reset is not None or not _only_built_in(self.reading_service):
+        may_change = setup.reset is not None or not _only_built_in(self.reading_service)
+        if self._loader is None or may_change or self._asked_to_repeat != self._epochs.seeded:
             self._close_loader()
             self._loader = self._native(setup, epoch)
-        if self._loaded is not None:
-            self._loader.load_state_dict(self._loaded["loader"])
+        elif self._globals is not None:
+            self._globals = OwnGlobals(seeds.key(epoch, "globals"))
+        if loaded is not None:
+            self._loader.load_state_dict(loaded["loader"])
         self._loader.set_epoch(epoch)
-        self._loaded, self._epoch = None, epoch
-        iterator = DataLoader2Iterator(self, iter(self._loader))
+        self._epochs.last = epoch
+        run = iter(self._loader) if self._globals is None else self._globals.call(self._loader.__iter__)
+        self._loaded.began(run)
+        iterator = DataLoader2Iterator(self, run, self._globals)
         self._iterator = weakref.ref(iterator)
-        self._resumed = (loaded, iterator._run._driver) if loaded and loaded["loader"]["position"] else None
         return iterator
 
     def _retire_iterator(self) -> None:
@@ -156,11 +168,11 @@ class DataLoader2(Generic[T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item handed over, and the pickled graph, which only `from_state` needs."""
-        if self._loaded is not None:
-            return dict(self._loaded)
+        if self._loaded.waiting is not None:
+            return dict(self._loaded.waiting)
         if self._loader is None:
             setup = self._set_up()
-            self._epoch = (epoch := self._next_epoch(setup)) - 1
+            self._epochs.last = (epoch := self._next_epoch(setup, None)) - 1
             self._loader = self._native(setup, epoch)
             self._loader.set_epoch(epoch)
         if not self._serialized:
@@ -184,7 +196,8 @@ class DataLoader2(Generic[T_co]):
             self.datapipe = pickle.loads(state_dict["serialized_datapipe"])
             self._unserved = copy_graph(self.datapipe)
         self._retire_iterator()
-        self._loaded, self._seed = dict(state_dict), None
+        self._loaded.load(dict(state_dict))
+        self._epochs.drop_new_seed()
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], reading_service: ReadingServiceInterface | None = None) -> Self:
@@ -236,6 +249,7 @@ def _only_built_in(service: Any) -> bool:
 
 
 def _reset_worker(reset: services.ResetFn, datapipe: Any, epoch: int, worker: WorkerInfo) -> None:
+    seed_globals(seeds.key(epoch, "globals", worker.worker_id))
     reset(datapipe, worker, SeedGenerator(epoch).spawn(worker.worker_id))
 
 
@@ -252,8 +266,9 @@ def _pickled(datapipe: Any) -> bytes | None:
 class DataLoader2Iterator(Iterator[T_co]):
     """One epoch of a `DataLoader2`."""
 
-    def __init__(self, dataloader: DataLoader2[T_co], run: Run[T_co]) -> None:
+    def __init__(self, dataloader: DataLoader2[T_co], run: Run[T_co], own_globals: OwnGlobals | None = None) -> None:
         self.dataloader, self._run = dataloader, run
+        self._step = partial(next, run) if own_globals is None else partial(own_globals.call, partial(next, run))
         self._retired = self._ended = False
         self._limit: int | None = None
         self._given = 0
@@ -266,7 +281,7 @@ class DataLoader2Iterator(Iterator[T_co]):
         if self._limit is not None and self._given >= self._limit:
             raise PauseIteration
         try:
-            item = next(self._run)
+            item: T_co = self._step()
         except StopIteration:
             if not self._ended:
                 self._ended = True

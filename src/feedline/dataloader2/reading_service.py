@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -13,7 +14,10 @@ from feedline.core import checks
 from feedline.core.extras import require
 from feedline.dataloader2.random import SeedGenerator
 from feedline.dataloader2.utils import WorkerInfo
+from feedline.datapipes.base import DataPipe
 from feedline.datapipes.graph import copy_graph
+from feedline.datapipes.iter import IterableWrapper
+from feedline.workers.global_seeds import preserved_globals
 
 if TYPE_CHECKING:
     from feedline.workers.pool import Pool
@@ -74,9 +78,12 @@ class CheckpointableReadingServiceInterface(ReadingServiceInterface):
 
 
 def adapted(name: str, datapipe: Any) -> Any:
-    if not hasattr(type(datapipe), "__feedline_pipe__"):
-        raise TypeError(f"{name} must return a datapipe, and returned {datapipe!r}.")
-    return datapipe
+    """What a user's function returned, as a datapipe."""
+    if isinstance(datapipe, DataPipe):
+        return datapipe
+    if not hasattr(type(datapipe), "__iter__"):
+        raise TypeError(f"{name} must return a datapipe or another iterable, and returned {datapipe!r}.")
+    return IterableWrapper(datapipe, deepcopy=False)
 
 
 def _optional(name: str, fn: Any) -> Any:
@@ -146,7 +153,8 @@ class MultiProcessingReadingService(ReadingServiceInterface):
         if self.worker_init_fn is None:
             return datapipe
         self._before_init = copy_graph(datapipe)
-        return adapted("worker_init_fn", self.worker_init_fn(datapipe, _ALONE))
+        with preserved_globals() if self.num_workers else nullcontext():  # Its seeds are meant for a worker.
+            return adapted("worker_init_fn", self.worker_init_fn(datapipe, _ALONE))
 
     def _configure(self, setup: Setup) -> None:
         setup.workers, setup.reset = self.num_workers, self.worker_reset_fn
@@ -246,8 +254,10 @@ def checkpoint_of(service: ReadingServiceInterface) -> bytes:
 
 def start(service: ReadingServiceInterface, datapipe: Any, state: bytes) -> Any:
     if state and isinstance(service, CheckpointableReadingServiceInterface):
-        return adapted(f"{type(service).__name__}.restore", service.restore(datapipe, state))
-    return adapted(f"{type(service).__name__}.initialize", service.initialize(datapipe))
+        method, result = "restore", service.restore(datapipe, state)
+    else:
+        method, result = "initialize", service.initialize(datapipe)
+    return adapted(f"{type(service).__name__}.{method}", result)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import functools
 import pickle
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, SupportsIndex, TypeVar
 
 from feedline.datapipes import pytorch
 from feedline.pipe import Pipe
@@ -32,6 +32,23 @@ class DataChunk(list[T]):
 
     def raw_iterator(self) -> Iterator[T]:
         return iter(self)
+
+
+class Runner(Protocol):
+    """What runs a graph. It has to know the classes here, so the package hands it to them when it is imported."""
+
+    def iterate(self, datapipe: IterDataPipe[Any]) -> Iterator[Any]: ...
+    def run_plan(self, datapipe: IterDataPipe[Any]) -> Iterator[Any]: ...
+    def native_pipe(self, datapipe: IterDataPipe[Any]) -> Pipe[Any]: ...
+    def traversal_step(self, datapipe: IterDataPipe[Any]) -> Any: ...
+
+
+_runner: Runner
+
+
+def set_runner(runner: Runner) -> None:
+    global _runner
+    _runner = runner
 
 
 class _ByValue:
@@ -97,6 +114,10 @@ class DataPipe:
         made: T = kept[1]
         return made
 
+    def _drawn_as(self) -> DataPipe:
+        """The node that stands for this datapipe in a drawing of the graph."""
+        return self
+
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != KEPT}
 
@@ -139,18 +160,14 @@ class IterDataPipe(DataPipe, Generic[T_co]):
 
         @functools.wraps(own)
         def __iter__(self: IterDataPipe[Any]) -> Iterator[Any]:
-            from feedline.datapipes.running import iterate
-
             # A call through `super()` is in the middle of a pass.
-            return iterate(self) if type(self).__iter__ is __iter__ else own(self)
+            return _runner.iterate(self) if type(self).__iter__ is __iter__ else own(self)
 
         __iter__.feedline_own = own  # type: ignore[attr-defined]
         cls.__iter__ = __iter__  # type: ignore[method-assign]
 
     def __iter__(self) -> Iterator[T_co]:
-        from feedline.datapipes.running import iterate, run_plan
-
-        return iterate(self) if own_iter(self) is None else run_plan(self)
+        return _runner.iterate(self) if own_iter(self) is None else _runner.run_plan(self)
 
     __iter__.feedline_own = None  # type: ignore[attr-defined]
 
@@ -158,9 +175,7 @@ class IterDataPipe(DataPipe, Generic[T_co]):
         """Called at the start of each pass, for a subclass to clear what it holds."""
 
     def __feedline_pipe__(self) -> Pipe[T_co]:
-        from feedline.datapipes.running import native_pipe
-
-        return native_pipe(self)
+        return _runner.native_pipe(self)
 
     def __feedline_epoch__(self, epoch: int) -> None:
         """Number the next pass in a DataLoader's worker. One that was restarted has not seen the earlier ones."""
@@ -175,9 +190,7 @@ class IterDataPipe(DataPipe, Generic[T_co]):
             return type(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        from feedline.datapipes.graph import streams_read_by
-
-        return pytorch.traversal_step(self, streams_read_by) or super().__reduce_ex__(protocol)
+        return _runner.traversal_step(self) or super().__reduce_ex__(protocol)
 
 
 def own_iter(datapipe: IterDataPipe[T]) -> Callable[[Any], Iterator[T]] | None:

@@ -124,6 +124,8 @@ class Planner:
         return made
 
     def _pipe(self, source: Input) -> Pipe[Any]:
+        if not isinstance(source, IterDataPipe):
+            return Pipe(_StandIn(source)) if self.purpose == "check" else items(in_agreed_order(source))
         if (tap := tap_for(source)) is not None:
             return items(partial(iter, tap))
         if self.purpose == "check" and not _inputs(source):
@@ -168,9 +170,8 @@ class Outline(Planner):
         self.purpose, self.graph, self._done = "check", [], {}
 
     def __call__(self, source: Input) -> Pipe[Any]:
-        if not isinstance(source, IterDataPipe):
-            advice = "Call its to_iter_datapipe()" if isinstance(source, MapDataPipe) else "Wrap it in IterableWrapper"
-            raise TypeError(f"Expected a feedline IterDataPipe, and got a {type(source).__name__}.\n{advice}.")
+        if not (hasattr(type(source), "__iter__") or hasattr(type(source), "__getitem__")):
+            raise TypeError(f"Expected a datapipe or another iterable, and got {source!r:.60}.")
         return Pipe(_StandIn(source))
 
     def inline(self, source: Input) -> bool:
@@ -178,6 +179,13 @@ class Outline(Planner):
 
 
 _inputs = streams_read_by
+
+
+def in_agreed_order(data: Any) -> Any:
+    """Ranks must agree on the order, and a set's differs from one process to the next."""
+    if not isinstance(data, set | frozenset):
+        return data
+    return sorted(data) if set(map(type, data)) == {int} else sorted(data, key=repr)
 
 
 def _passed_on(source: Input) -> list[Input]:

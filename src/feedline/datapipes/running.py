@@ -49,6 +49,10 @@ def native_pipe(datapipe: Input) -> Pipe[Any]:
     return Planner(datapipe, "loader")(datapipe)
 
 
+def traversal_step(datapipe: Input) -> Any:
+    return pytorch.traversal_step(datapipe, streams_read_by)
+
+
 def iterate(datapipe: Input) -> Iterator[Any]:
     if (tap := tap_for(datapipe)) is not None:
         return iter(tap)
@@ -90,7 +94,7 @@ def _run_share(datapipe: Input, share: Share, worker: Any) -> Iterator[Any]:
         pipe, seed=planner.seed if seed is None else seed, rank=share.lane, world_size=share.lanes, uneven="keep"
     )
     run = iter(loader)
-    run._driver.on_end.append(lambda ended: ended.run.resources.close())
+    run.driver.close_pools_at_end()
     return run
 
 

@@ -108,8 +108,12 @@ def _closed(name: str | None) -> StreamWrapper:
         return stream
 
 
+def _is_open_file(value: Any) -> bool:
+    return hasattr(value, "read") or hasattr(value, "getmembers")  # A `TarFile` has no `read`.
+
+
 def named_stream(item: Any) -> tuple[Any, Any]:
     """Check an item that is to be read."""
-    if not (isinstance(item, tuple | list) and len(item) == 2 and hasattr(item[1], "read")):
+    if not (isinstance(item, tuple | list) and len(item) == 2 and _is_open_file(item[1])):
         raise TypeError(f"Expected a path and an open file, and got {item!r:.80}.\nPut open_files before this step.")
     return item[0], item[1]

@@ -46,15 +46,13 @@ def to_graph(dp: DataPipe, *, debug: bool = False) -> Any:
     >>> to_graph(IterableWrapper("ab").map(len)).source.count("->")
     1
     """
-    from feedline.datapipes.iter.branching import Branch
-
     try:
         import graphviz
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError("to_graph needs the package graphviz.\nInstall it, or use pipe.explain().") from error
 
     def shown(each: DataPipe) -> DataPipe:
-        return each.main_datapipe if isinstance(each, Branch) and not debug else each
+        return each if debug else each._drawn_as()
 
     drawing = graphviz.Digraph(node_attr={"shape": "box"})
     for each in reachable([shown(dp)], lambda each: map(shown, inputs_of(each))):

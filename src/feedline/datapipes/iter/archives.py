@@ -13,12 +13,14 @@ from functools import partial
 from typing import Any
 
 from feedline.core import checks
+from feedline.core.errors import DataError
 from feedline.datapipes.iter.files import in_caller
 from feedline.datapipes.iter.mapping import light
 from feedline.datapipes.planning import Input, Nominal, Planned, Planner, datapipe, in_block
 from feedline.datapipes.stages import Reading, Runs, RunsInBlock
 from feedline.datapipes.streams import StreamWrapper, named_stream
 from feedline.io.formats.format import MAX_MEMBER_BYTES, Format
+from feedline.io.formats.member_names import member_path
 from feedline.io.formats.tar import Tar
 from feedline.io.formats.zip import Zip
 from feedline.pipe import Pipe
@@ -32,6 +34,28 @@ def _read_and_close(read: Callable[[Any, Any], Iterable[Any]], item: Any) -> Ite
         yield from read(path, stream.file_obj if isinstance(stream, StreamWrapper) else stream)
 
 
+def _archive_file(file: Any) -> Any:
+    """The file that a `TarFile` or `ZipFile` reads, as `decompress` gives them, or else `file` itself."""
+    inner = file.fileobj if hasattr(file, "getmembers") else file.fp if hasattr(file, "infolist") else None
+    if inner is None:
+        return file
+    if not getattr(inner, "seekable", bool)():
+        return None
+    inner.seek(0)
+    return inner
+
+
+def _tar_members(tar: Any, name: str, limit: int) -> Iterator[tuple[str, bytes]]:
+    """Read on in a `TarFile` whose own file cannot go back to its start."""
+    for member in tar:
+        if member.size > limit:
+            raise DataError(
+                f"{name}: {member.name} is larger than max_record_bytes={limit:,}.\nRaise it if it is sound."
+            )
+        if member.isfile():
+            yield member_path(name, member.name), tar.extractfile(member).read()
+
+
 def reading(files: Pipe[Any], read: Callable[[Any, Any], Iterable[Any]], title: str) -> Pipe[Any]:
     """The items that `read(path, file)` gives for each open file."""
     return Pipe(Reading(files._stage, title=f"{title}()", read=partial(_read_and_close, read)))
@@ -42,7 +66,8 @@ def runs(source: Input, pipe: Pipe[Any], key_fn: Callable[[Any], Any], title: st
 
 
 def _members(kind: Format, path: Any, file: Any) -> Iterator[Opened]:
-    for name, data in kind.records(file, os.fspath(path)):
+    path, whole = os.fspath(path), _archive_file(file)
+    for name, data in _tar_members(file, path, kind.max_record_bytes) if whole is None else kind.records(whole, path):
         name = os.path.normpath(name)
         yield name, StreamWrapper(io.BytesIO(data), name=name)
 

@@ -30,6 +30,8 @@ class Shared(Planned[Any]):
         raise NotImplementedError
 
     def __post_init__(self) -> None:
+        if type(self.buffer_size) is int and self.buffer_size == 0:
+            self.buffer_size = 1  # TorchData does not count the item that the branches are at.
         self._split(Outline()(self.main_datapipe))
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
@@ -65,6 +67,9 @@ class Branch(Planned[T_co]):
     def _plan(self, plan: Planner) -> Pipe[Any]:
         shared = self.main_datapipe
         return plan.once(shared, partial(shared._pipes, plan))[self.instance_id]
+
+    def _drawn_as(self) -> Shared:
+        return self.main_datapipe
 
     def __len__(self) -> int:
         return self.main_datapipe._length_of(self.instance_id)

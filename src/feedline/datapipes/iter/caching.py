@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from feedline.core import checks
 from feedline.core.buffers import BufferSpec
 from feedline.datapipes.base import T_co
+from feedline.datapipes.iter.files import writing_mode
 from feedline.datapipes.planning import Input, Nominal, Outline, Planned, Planner, datapipe
 from feedline.loader import Loader
 from feedline.pipe import Pipe
@@ -65,7 +66,7 @@ class EndOnDiskCacheHolder(Nominal[str]):
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
         return plan(self.datapipe).end_caching(
-            self.mode,
+            writing_mode(self.mode),
             self.filepath_fn,
             same_filepath_fn=self.same_filepath_fn,
             skip_read=self.skip_read,
@@ -96,8 +97,30 @@ class InMemoryCacheHolder(Planned[T_co]):
     def _plan(self, plan: Planner) -> Pipe[Any]:
         if plan.purpose != "loop":
             return self._cached(plan(self.source_dp))
-        return items(partial(iter, self._keep(self._owner, self.source_dp)))
+        return items(self._passes())
 
-    def _owner(self) -> Loader[Any]:
-        """The cache lives as long as a loader does."""
-        return Loader(self._cached(items(partial(iter, self.source_dp))), rank=0, world_size=1)
+    def _passes(self) -> _CachedPasses:
+        return self._keep(lambda: _CachedPasses(self._cached(items(partial(iter, self.source_dp)))), self.source_dp)
+
+    def __len__(self) -> int:
+        try:
+            return len(self.source_dp)  # type: ignore[arg-type]
+        except TypeError:
+            if (length := self._passes().length) is None:
+                raise TypeError(f"{self!r} has no len() until a pass has filled it.") from None
+            return length
+
+
+class _CachedPasses:
+    """Call it for a pass over a cached pipe. The cache lives as long as the loader here does."""
+
+    def __init__(self, cached: Pipe[Any]) -> None:
+        self.__name__ = "in_memory_cache"
+        self._loader = Loader(cached, rank=0, world_size=1)
+        self.length: int | None = None
+
+    def __call__(self) -> Iterator[Any]:
+        count = 0
+        for count, item in enumerate(self._loader, 1):  # noqa: B007 - it is used after the loop
+            yield item
+        self.length = count

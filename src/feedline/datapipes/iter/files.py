@@ -169,6 +169,11 @@ class HashChecker(Planned[tuple[str, Any]]):
         return in_caller(plan(self.source_datapipe), check, "check_hash")
 
 
+def writing_mode(mode: Any) -> Any:
+    """TorchData lets "t" and "b" stand for "wt" and "wb"."""
+    return f"w{mode}" if mode in ("", "t", "b") else mode
+
+
 def _save(mode: str, filepath_fn: Callable[[Any], Any] | None, item: Any) -> Any:
     name, data = item
     path = name if filepath_fn is None else filepath_fn(name)
@@ -203,4 +208,6 @@ class Saver(Planned[str]):
     _gives_streams = False
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
-        return in_caller(plan(self.source_datapipe), partial(_save, self.mode, self.filepath_fn), "save_to_disk")
+        return in_caller(
+            plan(self.source_datapipe), partial(_save, writing_mode(self.mode), self.filepath_fn), "save_to_disk"
+        )

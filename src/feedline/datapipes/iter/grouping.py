@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize
 from feedline.datapipes.base import DataChunk
 from feedline.datapipes.iter.mapping import light
-from feedline.datapipes.planning import Input, Planned, Planner, datapipe
+from feedline.datapipes.planning import Input, Planned, Planner, Random, datapipe
 from feedline.pipe import Pipe
 
 
@@ -78,7 +79,7 @@ class Grouper(Planned[Any]):
 
 
 @datapipe("bucketbatch")
-class BucketBatcher(Planned[DataChunk[Any]]):
+class BucketBatcher(Random[DataChunk[Any]]):
     """`Pipe.bucketbatch`, with a pool of exactly `batch_size * batch_num * bucket_num` items.
 
     >>> from feedline.datapipes.iter import IterableWrapper
@@ -94,7 +95,17 @@ class BucketBatcher(Planned[DataChunk[Any]]):
     sort_key: Callable[[list[Any]], Sequence[Any]] | None = None
     use_in_batch_shuffle: bool = True
 
+    def set_seed(self, seed: int) -> Self:
+        """Does nothing: the run seeds it. torch switches shuffling off only for datapipes that have this method."""
+        return self
+
     def _plan(self, plan: Planner) -> Pipe[Any]:
+        if not self._enabled:
+            pipe = plan(self.datapipe)
+            if self.sort_key is not None:
+                sort = partial(sorted, key=len) if self.sort_key is len else self.sort_key
+                pipe = pipe.batch(self.batch_size * self.batch_num).flatmap(sort, inline=True)
+            return light(pipe.batch(self.batch_size, self.drop_last), DataChunk, "bucketbatch", True)
         sizes = self.batch_size, self.drop_last, self.batch_num, self.bucket_num
         batches = plan(self.datapipe).bucketbatch(*sizes, self.sort_key, self.use_in_batch_shuffle, buffer_size=None)
         return light(batches, DataChunk, "bucketbatch", True)

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from feedline.core import checks
+from feedline.core.terminal import printable
 from feedline.datapipes.iter.absent import GOOGLE_DRIVE
 from feedline.datapipes.iter.files import Masks, Roots, in_caller, listing, matches
 from feedline.datapipes.planning import Input, Nominal, Planned, Planner, datapipe
@@ -65,7 +66,7 @@ def _get(timeout: float | None, request: Mapping[str, Any], skips: bool, url: st
     except NetworkError as error:
         if not skips:
             raise
-        warnings.warn(f"{redact(url)} is left out: {error}", stacklevel=1)
+        warnings.warn(printable(f"{redact(url)} is left out: {error}"), stacklevel=1)
         return None
     return url, StreamWrapper(file)
 

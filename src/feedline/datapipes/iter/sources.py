@@ -10,7 +10,7 @@ from typing import Any
 
 from feedline.core.extras import require
 from feedline.datapipes.base import IterDataPipe, MapDataPipe, T_co
-from feedline.datapipes.planning import Input, Nominal, Planned, Planner, datapipe
+from feedline.datapipes.planning import Input, Nominal, Planned, Planner, datapipe, in_agreed_order
 from feedline.datapipes.streams import StreamWrapper
 from feedline.pipe import Pipe
 from feedline.pipe.base import PipeBase
@@ -59,9 +59,7 @@ class IterableWrapper(Planned[T_co]):
         data: Any = self.iterable
         if isinstance(data, IterDataPipe):
             return plan(data)
-        if isinstance(data, set | frozenset):
-            # Ranks must agree on the order, and a set's differs from one process to the next.
-            data = sorted(data) if set(map(type, data)) == {int} else sorted(data, key=repr)
+        data = in_agreed_order(data)
         if isinstance(data, PipeBase) or hasattr(type(data), "__feedline_pipe__"):
             return items(data)
         if has_state(data) and not looks_indexed(data):

@@ -13,9 +13,11 @@ from feedline.datapipes.planning import Input, Outline, datapipe
 
 
 def keyed(source: Any) -> Any:
-    if not isinstance(source, MapDataPipe):
-        advice = "Call its to_map_datapipe()" if isinstance(source, IterDataPipe) else "Wrap it in SequenceWrapper"
-        raise TypeError(f"Expected a feedline MapDataPipe, and got a {type(source).__name__}.\n{advice}.")
+    if not hasattr(type(source), "__getitem__"):
+        advice = "Call its to_map_datapipe()" if isinstance(source, IterDataPipe) else "Make a list of it"
+        raise TypeError(
+            f"Expected a MapDataPipe, a sequence or a mapping, and got a {type(source).__name__}.\n{advice}."
+        )
     return source
 
 
