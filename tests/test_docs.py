@@ -29,12 +29,22 @@ def name_of(page):
     return page.name
 
 
+def case_of(page):
+    """Importing a framework takes longer than all the other pages together."""
+    heavy = re.search(
+        r"\b(import|from) (torch|jax|transformers|accelerate|albumentations)\b", script_of(page.read_text("utf-8"))
+    )
+    return pytest.param(page, marks=[pytest.mark.slow] * bool(heavy))
+
+
 def test_blocks_keep_their_lines_and_no_run_blocks_are_left_out():
     page = "Text\n```python\na = 1\n```\n```python no-run\nb = 2\n```\n- Item\n  ```python\n  c = 3\n  ```\n"
     assert script_of(page) == "\n\na = 1\n\n\n\n\n\n\nc = 3\n"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [case_of(page) for page in PAGES if "```python" in page.read_text("utf-8")], ids=name_of
+)
 def test_the_code_on_the_page_runs(page, tmp_path):
     script = tmp_path / f"page_{page.stem}.py"
     script.write_text(script_of(page.read_text("utf-8")), "utf-8")

@@ -183,7 +183,8 @@ class RayDispatcher(Dispatcher):
         elif now - self._last_had_actor > self._startup_timeout:
             raise TimeoutError(
                 f"Ray found no room for an actor with {self._options} in {self._startup_timeout:g} s.\n"
-                "Ask for fewer resources, add nodes, or raise startup_timeout."
+                "Ask for fewer resources, add nodes, or raise startup_timeout. In a placement group, as in Tune, "
+                'reserve room for the actors or pass scheduling_strategy="DEFAULT".'
             )
         if now - self._looked >= look_interval(self._timeout):
             self._looked = now

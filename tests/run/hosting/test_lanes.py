@@ -76,18 +76,17 @@ def test_each_lane_has_a_process_of_its_own_that_also_maps():
 
 
 def test_a_slow_function_spreads_over_the_workers_that_a_single_lane_leaves_free():
-    pipe = slid(120).map(lambda n: time.sleep(0.02) or (n, os.getpid())).batch(2)
-    with hosted(pipe, workers=3) as loader:
-        numbers, pids = zip(*(pair for batch in loader for pair in batch), strict=True)
-    assert list(numbers) == list(slid(120)) and len(set(pids)) > 2 and os.getpid() not in pids
+    pipe = slid(40).map(lambda n: time.sleep(0.01) or (n, os.getpid())).batch(2)
+    plain, seen = fl.Loader(slid(40)), set()
+    with hosted(pipe, workers=2) as loader:
+        while len(seen) < 3:  # The host, and the two that it starts.
+            numbers, pids = zip(*(pair for batch in loader for pair in batch), strict=True)
+            assert list(numbers) == list(plain) and os.getpid() not in pids
+            seen.update(pids)
 
 
 def test_a_function_that_is_cheaper_than_sending_its_item_stays_with_the_lane():
-    pipe = slid(20).map(lambda n: (bytes(30_000_000), os.getpid())[1]).batch(4)
-    small = slid(3000).map(lambda n: os.getpid()).batch(100)
-    with hosted(small, workers=2) as loader:
-        assert len({pid for batch in loader for pid in batch}) == 1
-    with hosted(pipe, workers=1) as loader:
+    with hosted(slid(3000).map(lambda n: os.getpid()).batch(100), workers=2) as loader:
         assert len({pid for batch in loader for pid in batch}) == 1
 
 

@@ -129,7 +129,7 @@ class Loads:
         if tallies:
             station.awaited -= sum(cost.importing for cost in station.costs) / width
             # Waiting while no worker is inside a function is waiting for items in transit.
-            first = next(row for row in rows if row in tallies)
+            first = next(row for row in (rows[::-1] if rows[0].host else rows) if row in tallies)
             station.costs.append(Cost(first, max(0.0, awaited - at_work), 0.0, hand_over=True))
         else:
             station.costs.append(Cost(rows[0], awaited, 0.0))

@@ -15,7 +15,7 @@ from feedline.core import seeds
 from feedline.core.buffers import size_of
 from feedline.core.context import Context
 from feedline.core.stream import Stream
-from feedline.run.parallel.kernel import Calls, Halt, is_plain, through
+from feedline.run.parallel.kernel import Calls, Halt, Work, is_plain, through
 from feedline.run.parallel.runner import KernelRunner
 from feedline.stages.collate import Collate
 from feedline.stages.maps import Stopped
@@ -25,7 +25,7 @@ from feedline.workers.placement import Placement
 from feedline.workers.pool import UNSET, UNTIMED, Job, Lost, Ticket
 from feedline.workers.stacks import deferring
 
-_SEND_SECONDS, _SEND_BYTES_A_SECOND = 10e-6, 5e8
+_SEND_SECONDS, _SEND_BYTES_A_SECOND = 25e-6, 5e8
 """What a call has to cost before it is worth sending: about twice what sending takes of the sender's time."""
 _EVIDENCE_SECONDS = 0.05
 _WARM_UP_SECONDS = 0.5
@@ -58,16 +58,25 @@ class _Choice:
 
     def __init__(self, always: bool) -> None:
         self.sends = self._always = always
+        self.probe: Ticket | None = None
+        """A first task for the pool. Until it is done, the workers are starting, and the calls stay here."""
         self._missed = 0.0
-        self._warm = False
+        self._warm = always
 
-    def observe(self, calls: int, seconds: float, nbytes: int) -> None:
+    def observe(self, calls: int, seconds: float, nbytes: int, measured: float) -> None:
+        """Take note of some calls, of which `measured` seconds were timed and the rest is an estimate."""
         if not self._warm:  # The first call may import modules.
             self._warm, seconds = True, max(0.0, seconds - _WARM_UP_SECONDS)
         gain = seconds - calls * _SEND_SECONDS - nbytes / _SEND_BYTES_A_SECOND
+        # One sample that the scheduler has interrupted must not count for all the calls that it stands for.
+        gain = min(gain, max(measured, _EVIDENCE_SECONDS / 10))
         self._missed = max(0.0, self._missed + (-gain if self.sends else gain))
         if self._missed > _EVIDENCE_SECONDS and not self._always:
             self.sends, self._missed = not self.sends, 0.0
+
+    @property
+    def cold(self) -> bool:
+        return self.probe is None and not self._always
 
 
 class LocalRunner(KernelRunner):
@@ -90,12 +99,16 @@ class LocalRunner(KernelRunner):
 
     @property
     def wants_pool(self) -> bool:
-        return self._choice is not None and self._choice.sends
+        if (choice := self._choice) is None or not choice.sends:
+            return False
+        if choice.cold:
+            choice.probe = self.pool.submit(self._job, Work([], [], None, self._keys, 0, [], True))
+        return choice.probe is None or choice.probe.done()
 
     def observe(self, items: int, ticket: Ticket, waited: float) -> None:
         super().observe(items, ticket, waited)
         assert self._choice is not None
-        self._choice.observe(items, ticket.seconds, ticket.nbytes)
+        self._choice.observe(items, ticket.seconds, ticket.nbytes, ticket.seconds)
 
     def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
         self.kernel.prepare()
@@ -139,7 +152,7 @@ class LocalRunner(KernelRunner):
         nbytes, began = size_of(item), perf_counter()
         result = self._call(calls, item, stream)
         seconds, stands_for = perf_counter() - began, self._spacing
-        self._choice.observe(stands_for, seconds * stands_for, max(nbytes, size_of(result)) * stands_for)
+        self._choice.observe(stands_for, seconds * stands_for, max(nbytes, size_of(result)) * stands_for, seconds)
         self._spacing = max(1, min(int(_TIMED_EVERY_SECONDS / max(seconds, 1e-9)), 2 * stands_for, _TIMED_EVERY_ITEMS))
         self._untimed = self._spacing - 1
         return result
