@@ -53,8 +53,7 @@ def first(folder):
 def test_global_batches_hold_the_global_order_and_all_processes_end_an_epoch_together(first):
     pipe = fl.items(range(60)).filter(lambda n: n % 2 or n < 44).shuffle(5).batch(4, drop_last=True)
     loader = fl.Loader(pipe, lanes=2)
-    with pytest.warns(UserWarning, match="left"):
-        order = [n for _ in range(3) for batch in loader for n in batch]
+    order = [n for _ in range(3) for batch in loader for n in batch]
     assert first["whole"][0] == first["whole"][1]
     assert [n for batch in first["whole"][0]["seen"] for n in batch] == order[: 13 * 8]
 

@@ -39,7 +39,7 @@ def fit(folder, pipe, devices, resume=None, **options):
             return torch.optim.SGD(self.parameters(), lr=1e-3)
 
         def train_dataloader(self):
-            return LightningLoader(fl.Loader(PIPES[pipe], lanes=2), self.trainer)
+            return LightningLoader(fl.Loader(PIPES[pipe], lanes=None if resume else 2), self.trainer)
 
         def val_dataloader(self):
             return fl.Loader(VALIDATION, uneven="pad")

@@ -168,7 +168,7 @@ def _keeping_length(plan: Stage, length: int, world_size: int, lanes: int) -> St
 def _skips_for_free(plan: Stage) -> bool:
     """Whether a worker can pass over the others' items by index, so that workers leave even the batches unchanged."""
     while not plan.indexed and len(plan.inputs) == 1:
-        if not (Trait.SKIPS_BY_INDEX in plan.traits or plan.name == "header" or (transparent(plan) and not plan.draws)):
+        if not (Trait.SKIPS_BY_INDEX in plan.traits or (transparent(plan) and not plan.draws)):
             return False
         (plan,) = plan.inputs
     return plan.indexed

@@ -44,6 +44,7 @@ class LightningLoader(Generic[T_co]):
             )
         refuse_own_data("LightningLoader", loader)
         self._loader, self._trainer, self._allow_changes = loader, trainer, allow_changes
+        self._resumed_from: _State | None = None
         # Lightning loads no state into a loader that it has rebuilt for a new epoch, or resumed at an epoch's end.
         if loader.epoch == 0:
             self._load_state_passed_over()
@@ -55,13 +56,18 @@ class LightningLoader(Generic[T_co]):
         self._ended = False
 
     def _load_state_passed_over(self) -> None:
-        """Take the seed and the lanes from a state that Lightning has read, and is not going to load."""
+        """In a resumed job, take the saved seed and lanes where Lightning is not going to load a state."""
         loop = self._trainer.fit_loop
-        states = getattr(loop, "_combined_loader_states_to_load", [])
-        if not loop.restarting and len(states) == 1 and states[0].get("feedline.lightning") == VERSION:
+        unloaded = [] if loop.restarting else getattr(loop, "_combined_loader_states_to_load", [])
+        states = [each["state"] for each in unloaded if each.get("feedline.lightning") == VERSION]
+        for replaced in getattr(loop._combined_loader, "flattened", []):
+            if isinstance(replaced, LightningLoader) and replaced._resumed_from is not None:
+                states = [replaced._resumed_from]
+        if len(states) == 1:
             # Between epochs a job is free to go on with another pipeline, which then starts from its own arguments.
             with contextlib.suppress(StateError):
-                self._loader.load_state_dict(at_next_epoch(states[0]["state"]), allow_changes=self._allow_changes)
+                self._loader.load_state_dict(at_next_epoch(states[0]), allow_changes=self._allow_changes)
+                self._resumed_from = states[0]
 
     @property
     def _progress(self) -> Any:
@@ -119,7 +125,7 @@ class LightningLoader(Generic[T_co]):
         with taking_apart():
             merged, batches = state["state"], state["batches"]
         self._loader.load_state_dict(merged, allow_changes=self._allow_changes)
-        self._states = deque([self._loader.state_dict()], maxlen=2)
+        self._states, self._resumed_from = deque([self._loader.state_dict()], maxlen=2), merged
         self._handed, self._trained_before, self._ended = 0, None, False
         # On another world size an epoch has another number of steps, and Lightning's count would end it early.
         current, shift = self._progress.current, items_given(self._states[0]) - batches

@@ -16,7 +16,3 @@ __all__ = [
     "resumes_by_state",
     "sharded",
 ]
-
-
-def state_loses_records(data: object) -> bool:
-    return has_state(data) and not resumes_by_state(data)
