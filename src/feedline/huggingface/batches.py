@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -39,8 +40,8 @@ class _Epoch(Iterator[Any]):
     def __init__(self, trainer: Any, loader: Loader[Any]) -> None:
         self._trainer, self._loader = trainer, loader
         self._batches = self._read()
-        self._in_step = 0
-        """The batches that have been taken for the optimiser step under way."""
+        self._taken = self._in_step = 0
+        """The batches that the Trainer has taken in this epoch, and for the optimiser step under way."""
 
     def _read(self) -> Iterator[Any]:
         if self._trainer.state.global_step >= self._trainer.state.max_steps:
@@ -60,7 +61,27 @@ class _Epoch(Iterator[Any]):
             if not self._in_step:
                 # Otherwise the Trainer goes on asking, once for each of `max_steps`.
                 self._trainer.control.should_epoch_stop = True
+            elif _leaves_short_steps_out():
+                self._finish_short_step()
             self._in_step = 0
             raise
+        self._taken += 1
         self._in_step = (self._in_step + 1) % self._trainer.args.gradient_accumulation_steps
         return model_inputs(self._trainer, batch)
+
+    def _finish_short_step(self) -> None:
+        """Make the Trainer step after the epoch's last batch, which would otherwise be in no checkpoint's weights.
+
+        It steps when its count of batches is a multiple of `gradient_accumulation_steps`. `CountEpochs` puts that
+        argument back before the optimiser runs.
+        """
+        trainer = self._trainer
+        if self._taken > self._in_step:  # It finds the start of a step by the same rule, and would miss this one.
+            trainer.control = trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
+        trainer.args.gradient_accumulation_steps = self._taken
+
+
+def _leaves_short_steps_out() -> bool:
+    """Whether the Trainer may fail to step when a loader with no length ends within an accumulation, as 4.57 does."""
+    major, minor = sys.modules["transformers"].__version__.split(".")[:2]
+    return (int(major), int(minor)) < (5, 27)

@@ -38,9 +38,13 @@ class CountEpochs(TrainerCallback):  # type: ignore[misc]
     def __init__(self, loader: Loader[Any]) -> None:
         self._loader = loader
         self._length: int | None = None
+        self._accumulated = 1
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._length = _length(self._loader)
+        self._length, self._accumulated = _length(self._loader), args.gradient_accumulation_steps
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        args.gradient_accumulation_steps = self._accumulated  # An epoch's short last step may have changed it.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         epoch, driver = self._loader.epoch, driver_of(self._loader)

@@ -115,7 +115,8 @@ class _Attached:
             self._resume(Path(resume_from_checkpoint))
             steps_done = json.loads(Path(resume_from_checkpoint, "trainer_state.json").read_bytes())["global_step"]
         max_steps = args.max_steps if args.max_steps > 0 else max(steps_done + steps_left(loader, args), 1)
-        with loader, replaced(args, max_steps=max_steps, ignore_data_skip=True):
+        kept = {"gradient_accumulation_steps": args.gradient_accumulation_steps}
+        with loader, replaced(args, max_steps=max_steps, ignore_data_skip=True, **kept):
             return train(resume_from_checkpoint, *rest, **options)
 
     def _resume(self, checkpoint: Path) -> None:
