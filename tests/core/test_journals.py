@@ -74,7 +74,7 @@ def test_an_endless_run_keeps_a_bounded_journal_and_still_resumes(name):
 
 
 def test_the_journals_of_lanes_in_workers_are_bounded_too():
-    with fl.Loader(numbers(600).cycle(), workers=1, lanes=2, start_method="fork") as loader:
+    with fl.Loader(numbers(600).cycle(), workers=1, lanes=2, start_method="fork", prefetch=0) as loader:
         run = iter(loader)
         assert sum(1 for _ in islice(run, 16_000)) == 16_000
         assert sum(len(entries) for lane in run.driver.run.journals.values() for entries in lane.values()) < 5000
@@ -97,8 +97,10 @@ def test_states_of_format_1_with_skips_before_a_fork_go_on(samples):
 
 def forked_plans():
     a, b = numbers().fork(2)
+    mixed = fl.mix({"a": numbers(), "b": numbers(9)}, {"a": 1, "b": 1}, stop="all_exhausted")
     return {
         "both branches": forked().cycle(3).shuffle(buffer_size=8),
         "the second branch": b.cycle(3).shuffle(buffer_size=8),
+        "a mix before the second": mixed.fork(2)[1].cycle(3),
         "a branch and a cache": a.cycle(2).concat(numbers().in_memory_cache().cycle(2)).shuffle(buffer_size=8),
     }

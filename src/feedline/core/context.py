@@ -17,7 +17,7 @@ from feedline.core.journals import Entry, journal_name, since_upstream, skipping
 from feedline.core.marks import Position, Since
 from feedline.core.remainder import Remainder, leaves_out
 from feedline.core.run_state import Resources, RunState
-from feedline.core.stage import WHOLE, Share, Stage, transparent
+from feedline.core.stage import WHOLE, Share, Stage, Trait, transparent
 from feedline.core.stream import Cursor, Following, Stream
 from feedline.core.traces import replay_check
 
@@ -60,6 +60,8 @@ class Context:
         """The epoch, then the count of each enclosing `cycle`."""
         self.readings: tuple[str, ...] = ()
         """The nodes through which this is a further reading of a stage that the plan uses more than once."""
+        self.fork_reading: tuple[str, ...] = ()
+        """Which reading of a fork's input this belongs to, where a plan has several."""
         self.start = 0
         """How many outputs the stage had given at the mark that it opens at."""
         self.holding: list[Sized] = []
@@ -92,9 +94,10 @@ class Context:
             self.passes if passes is None else passes,
             self.lanes,
         )
-        child.readings, child.parent, child._owned = self.readings, self, owned
+        child.parent, child._owned = self, owned
+        child.readings, child.fork_reading = self.readings, self.fork_reading
         again = passes is not None and passes[-1] > 0
-        child.group = OpenGroup(stage, self.readings, self.group) if again else self.group
+        child.group = OpenGroup(stage, (*self.fork_reading, *self.readings), self.group) if again else self.group
         # Restores wait until the whole plan is open, so that a shared input knows all its readers before it is read.
         child._restores = restores = [] if self._restores is None else self._restores
         try:
@@ -222,4 +225,6 @@ class Context:
     @property
     def journal_name(self) -> str:
         lane = () if self.share == WHOLE else (f"lane {self.share.lane}",)
-        return journal_name(self.stage.node, *self.readings, *lane)
+        # Each reading meets errors of its own, but a mix's journal of weights holds for all of them.
+        fork = self.fork_reading if self.fork_reading and Trait.SKIPS_ERRORS in self.stage.traits else ()
+        return journal_name(self.stage.node, *fork, *self.readings, *lane)

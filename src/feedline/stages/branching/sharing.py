@@ -26,7 +26,7 @@ def buffer_for(ctx: Context, junction: Junction, *, alone: bool) -> tuple[ForkBu
 
     def context() -> Context:
         own = Context(run, junction, lane, share, passes, lanes)
-        own.group, own.readings = group, (*_readings(group), *_part_read(junction, lane, share, group))
+        own.group, own.fork_reading = group, (*_readings(group), *_part_read(junction, lane, share, group))
         return own
 
     def forget() -> None:
