@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
-from feedline.cli import reading, reshaping
+from feedline.cli import reading, reshaping, tokenizing
 from feedline.cli.output import UsageError, print_json
-from feedline.insight.text import counted, printable
+from feedline.core.terminal import printable
+from feedline.insight.text import counted
 from feedline.io.remote import redact
-from feedline.io.writing.destination import destination_of
-from feedline.io.writing.shards import refuse_to_replace
+from feedline.io.writing.destination import Destination, destination_of
+from feedline.io.writing.shards import ShardSpec, refuse_to_replace
+from feedline.pipe.tokens import read_tokens
 from feedline.pipe.writing import write_shards
 
-SUMMARY = "Write the records of some files as shards of tar, JSON Lines or Parquet."
+SUMMARY = "Write the records of some files as shards of tar, JSON Lines, Parquet or tokens."
 EXAMPLE = "Example: feedline convert 'raw/*.jsonl.gz' 'out/part-{:05d}.parquet' --max-bytes 500MB"
 
 
@@ -32,36 +34,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--skip-errors", action="store_true", help="leave out damaged records, and log each")
     parser.add_argument("--overwrite", action="store_true", help="replace files that fit OUTPUT")
+    parser.add_argument("--resume", action="store_true", help="go on after the last whole shard of a killed --resume")
+    tokenizing.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     paths = reading.list_paths(arguments)
-    refuse_to_replace(destination_of(arguments.output), paths)
-    if not arguments.overwrite and (existing := destination_of(arguments.output).existing()):
-        raise UsageError(f"{existing[0]} exists. Write to another folder, or pass --overwrite.")
-    conversion = _Conversion(paths, arguments)
-    written = write_shards(conversion, arguments.output, max_items=arguments.max_items, max_bytes=arguments.max_bytes)
-    if arguments.json:
-        print_json({"records": conversion.records, "skipped": conversion.skipped, "files": written})
+    spec = ShardSpec(destination_of(arguments.output, arguments.storage_options), dtype=arguments.dtype)
+    refuse_to_replace(spec.destination, paths)
+    write = partial(
+        write_shards,
+        pattern=arguments.output,
+        max_items=arguments.max_items,
+        max_bytes=arguments.max_bytes,
+        dtype=arguments.dtype,
+        resume=arguments.resume,
+        storage_options=arguments.storage_options,
+    )
+    skipped: int | None
+    if spec.kind == "bin":
+        with tokenizing.loader_of(paths, arguments, spec.destination.by_lane) as loader:
+            layout = loader.state_dict()["layout"]
+            _refuse_existing(spec.destination, range(layout["rank"], layout["lanes"], layout["world_size"]), arguments)
+            written = write(loader)
+            # Lanes are jobs of their own, which log their skips where they run.
+            skipped = None if spec.destination.by_lane else int(loader.stats()["skips"])
+        records = len(read_tokens(written, storage_options=arguments.storage_options)) if written else 0
     else:
-        where = f": {' to '.join(dict.fromkeys([written[0], written[-1]]))}" if written else ""
-        skipped = f" Skipped {counted(conversion.skipped, 'error')}." if conversion.skipped else ""
-        print(
-            printable(
-                f"Wrote {counted(conversion.records, 'record')} to {counted(len(written), 'file')}{where}.{skipped}"
-            )
-        )
+        for flag in (flag for flag in tokenizing.FLAGS if getattr(arguments, flag) is not None):
+            raise UsageError(f"--{flag.replace('_', '-')} is for an OUTPUT that ends in .bin.")
+        if spec.destination.by_lane:
+            raise UsageError("{lane} is for an OUTPUT that ends in .bin. For other formats use write_shards.")
+        _refuse_existing(spec.destination, range(1), arguments)
+        written = write(conversion := _Conversion(paths, arguments, spec.kind))
+        records, skipped = conversion.records, conversion.skipped
+    if arguments.json:
+        print_json({"records": records, "skipped": skipped, "files": list(map(redact, written))})
+    else:
+        where = f": {' to '.join(map(redact, dict.fromkeys([written[0], written[-1]])))}" if written else ""
+        errors = f" Skipped {counted(skipped, 'error')}." if skipped else ""
+        print(printable(f"Wrote {counted(records, 'record')} to {counted(len(written), 'file')}{where}.{errors}"))
     return 0
 
 
+def _refuse_existing(destination: Destination, lanes: range, arguments: argparse.Namespace) -> None:
+    """Only this rank's lanes count, since other ranks may have started already."""
+    for lane in () if arguments.overwrite else lanes:
+        if arguments.resume and destination.exists(destination.note_path("progress", lane)):
+            continue
+        first = destination.path(0, lane)
+        for path in filter(destination.exists, [first]) if destination.by_lane else destination.existing():
+            raise UsageError(f"{redact(path)} exists. Write to another folder, or pass --overwrite.")
+
+
 class _Conversion:
-    def __init__(self, paths: list[str], arguments: argparse.Namespace) -> None:
-        self._paths, self._arguments = paths, arguments
+    def __init__(self, paths: list[str], arguments: argparse.Namespace, target: str) -> None:
+        self._paths, self._arguments, self._target = paths, arguments, target
         self.records = self.skipped = 0
-        name = os.path.basename(arguments.output).lower()
-        self._target = (
-            "parquet" if name.endswith(".parquet") else "tar" if re.search(r"\.(tgz|tar(\.\w+)?)$", name) else "jsonl"
-        )
 
     def __iter__(self) -> Iterator[Any]:
         for format, paths in groupby(self._paths, self._format_of):

@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.cli.output import UsageError
 from feedline.io.formats.guess import reader_for
+from feedline.io.listing import list_files
 from feedline.io.reading.opening import Storage
 from feedline.io.remote import is_url, redact
 from feedline.io.source import Source
-from feedline.pipe import readers
+from feedline.io.tables.manifests import arrow_files, mds_shards
+from feedline.pipe import readers, tables
 
 if TYPE_CHECKING:
     from feedline.pipe import Pipe
 
-FORMATS = "lines", "jsonl", "json", "csv", "parquet", "tfrecord", "webdataset", "tar", "zip", "bytes"
+FORMATS = "lines", "jsonl", "json", "csv", "parquet", "arrow", "mds", "tfrecord", "webdataset", "tar", "zip", "bytes"
 PACKED = "webdataset", "tar", "zip", "bytes"
 """The formats whose records hold bytes under file names."""
 _TEXTS = "lines", "jsonl", "json", "csv"
@@ -54,6 +56,13 @@ def positive(text: str) -> int:
     """An argument's type."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def non_negative(text: str) -> int:
+    """An argument's type."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
 
@@ -96,7 +105,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def list_paths(arguments: argparse.Namespace) -> list[str]:
-    return list(readers.files(arguments.paths, storage_options=arguments.storage_options))
+    listing, storage = list_files(arguments.paths, arguments.storage_options), Storage(arguments.storage_options)
+    formats = {arguments.format} if arguments.format else set(map(_format_by_name, listing.paths))
+    if "arrow" in formats:
+        listing = arrow_files(listing, storage)
+    if "mds" in formats:
+        listing, _ = mds_shards(listing, storage)
+    return list(listing.paths)
+
+
+def _format_by_name(path: str) -> str | None:
+    found = re.search(r"\.(?:(arrow|feather)|mds(?:\.\w+)?)$", redact(path))
+    return found and ("arrow" if found[1] else "mds")
 
 
 def format_of(path: str, arguments: argparse.Namespace) -> str:
@@ -104,13 +124,15 @@ def format_of(path: str, arguments: argparse.Namespace) -> str:
         return str(arguments.format)
     if arguments.delimiter or arguments.no_header or arguments.header:
         return "csv"
+    if named := _format_by_name(path):
+        return named
     if not is_url(path) and not os.path.isfile(path):
         raise UsageError(f"{path} can be read only once, so its format cannot be worked out first. Pass --format.")
     with Storage(arguments.storage_options).open(path, None, whole=False) as file:
         return reader_for(Source(file, redact(path), seekable=file.seekable())).removeprefix("read_")
 
 
-def records(path: str, format: str, arguments: argparse.Namespace, **options: Any) -> Pipe[Any]:
+def records(paths: str | list[str], format: str, arguments: argparse.Namespace, **options: Any) -> Pipe[Any]:
     options["storage_options"] = arguments.storage_options
     if arguments.max_record_bytes:
         options["max_record_bytes"] = arguments.max_record_bytes
@@ -123,5 +145,6 @@ def records(path: str, format: str, arguments: argparse.Namespace, **options: An
             "skip_rows": arguments.skip_rows,
             "quoting": _QUOTING.get(arguments.quoting),
         }
-    pipe: Pipe[Any] = getattr(readers, f"read_{format}")([path], **options)
+    read = getattr(tables if format in ("arrow", "mds") else readers, f"read_{format}")
+    pipe: Pipe[Any] = read([paths] if isinstance(paths, str) else paths, **options)
     return pipe

@@ -44,7 +44,7 @@ class WritingJob:
         saved = Progress.load(destination, note, settings) if self.resume else None
         if saved is not None:
             self._restore(saved, note, writer, loader)
-        if saved is None or not saved.finished:
+        if saved is None or not saved.finished or loader is None:
             with ExitStack() as stack:
                 items = iter(source)
                 if items is not source and hasattr(items, "close"):
@@ -55,13 +55,16 @@ class WritingJob:
                 stream = counted.items(items)
                 if saved is None:
                     stream = self._claimed(stream)
-                    destination.delete(note)
 
                 def save(finished: bool) -> None:
                     if self.resume:
                         written = writer.shards, writer.items, writer.encoder.learned()
                         Progress(settings, *written, *counted.place_at(writer.items), finished).save(destination, note)
 
+                if not self.resume:
+                    destination.delete(note)
+                elif saved is None:
+                    save(False)
                 for _ in writer.write(stream):
                     save(False)
                 save(True)

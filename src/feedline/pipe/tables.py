@@ -62,6 +62,6 @@ def read_mds(
     source = paths_stage(paths, storage)
     if isinstance(source, Files):
         storage = replace(storage, options=storage.options or source.storage_options)
-        listing, samples = mds_shards(source.listing, storage)
-        source, format = replace(source, listing=listing), replace(format, samples=samples)
+        listing, listed = mds_shards(source.listing, storage)
+        source, format = replace(source, listing=listing), replace(format, listed=listed)
     return read_files("read_mds", Pipe(source), format, options, indexed)

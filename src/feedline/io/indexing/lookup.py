@@ -16,6 +16,7 @@ from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.context import Context
+from feedline.core.errors import DataError
 from feedline.core.indices import Indices, Shift, Within
 from feedline.core.stream import Cursor, Following, Stream
 from feedline.core.terminal import printable
@@ -98,8 +99,13 @@ class _Reading:
                     readers[at] = partial(index.record, self._file(at)) if alone else partial(self._from_block, at)
                 item = readers[at](record - firsts[at])
             except Exception as error:
-                raise blame(error, self._stage.label, locate(stream.trace()))  # noqa: B904 - `blame` has chained it
+                raise self._located(error, stream)  # noqa: B904 - it is the same error
             yield item
+
+    def _located(self, error: Exception, stream: Stream) -> BaseException:
+        if isinstance(error, DataError) and "on_error" in str(error):
+            error.add_note("An indexed pipe has promised its length, so it cannot skip this. Leave out indexed=True.")
+        return blame(error, self._stage.label, locate(stream.trace()))
 
     def _file(self, at: int) -> RandomFile:
         if at not in self._open:
@@ -156,7 +162,7 @@ class _Reading:
                 try:
                     item = future.result() if number is None else future.result()[number]
                 except Exception as error:
-                    raise blame(error, self._stage.label, locate(stream.trace()))  # noqa: B904 - as above
+                    raise self._located(error, stream)  # noqa: B904 - it is the same error
                 yield item
         finally:
             for future, _ in pending:

@@ -109,6 +109,10 @@ def _message(file: RandomFile, offset: int) -> _Message | None:
 def _rows(message: _Message | None) -> int:
     if message is None or message.kind != _BATCH or (count := message.content.integer(0, "<q")) < 0:
         raise struct.error
+    # The count is believed before the batch is read, and an empty batch never is, so check it by the first column.
+    columns = message.content.structs(1, "<qq")
+    if not columns or columns[0][0] != count:
+        raise struct.error
     return count
 
 
@@ -157,6 +161,8 @@ def footer_batches(file: RandomFile) -> Iterator[Batch]:
         raise DataError(f"{file.name} is cut or damaged: it has no footer.\n{NEXT_FILE}")
     with _parsing(file, file.size - 10 - size):
         footer = _Table(file.read(file.size - 10 - size, size))
+        if not (footer.has(1) and footer.has(3)):
+            raise struct.error
         needs = tuple((offset, header + body) for offset, header, body in footer.structs(2, "<qi4xq"))
         places = footer.structs(3, "<qi4xq")
     for offset, header, body in places:

@@ -16,6 +16,7 @@ from feedline.io.listing import Listing, sizes_of
 from feedline.io.reading.opening import Storage
 from feedline.io.remote import is_url, redact
 from feedline.io.remote.urls import split_query
+from feedline.io.tables.mds import ListedShard
 
 MAX_MANIFEST_BYTES = 1 << 28
 
@@ -42,8 +43,8 @@ def arrow_files(listing: Listing, storage: Storage) -> Listing:
     return _listing_of(listing, kept, sizes, storage)
 
 
-def mds_shards(listing: Listing, storage: Storage) -> tuple[Listing, dict[str, int]]:
-    """Put the shards that each `index.json` names in place of its folder. Also give the samples in each, by name."""
+def mds_shards(listing: Listing, storage: Storage) -> tuple[Listing, dict[str, ListedShard]]:
+    """Put the shards that each `index.json` names in place of its folder. Also give what it says of each."""
     sizes = dict(zip(listing.paths, listing.sizes, strict=True))
     indexes = _named(listing, "index.json")
     folders = {_folder(redact(path)) for path in indexes}
@@ -52,7 +53,7 @@ def mds_shards(listing: Listing, storage: Storage) -> tuple[Listing, dict[str, i
         return "" in folders or any(folder[: found.end()] in folders for found in re.finditer("/", folder))
 
     kept: list[str] = []
-    samples: dict[str, int] = {}
+    listed: dict[str, ListedShard] = {}
     for path in listing.paths:
         folder = _folder(redact(path))
         if path not in indexes:
@@ -62,8 +63,8 @@ def mds_shards(listing: Listing, storage: Storage) -> tuple[Listing, dict[str, i
             with _manifest(path, sizes[path], storage) as content:
                 for shard in content["shards"]:
                     kept.append(found := _stored_shard(path, shard, sizes))
-                    samples[redact(found)] = _count(shard["samples"])
-    return _listing_of(listing, kept, sizes, storage), samples
+                    listed[redact(found)] = ListedShard.of(_count(shard["samples"]), shard)
+    return _listing_of(listing, kept, sizes, storage), listed
 
 
 def _stored_shard(index: str, shard: Any, sizes: dict[str, int | None]) -> str:

@@ -8,11 +8,12 @@ from __future__ import annotations
 import io
 import json
 import struct
+import zlib
 from array import array
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from feedline.core.errors import DataError
 from feedline.core.extras import require
@@ -30,14 +31,25 @@ MAX_HEADER_BYTES = 1 << 24
 _PAGE_SAMPLES = 1024
 
 
+class ListedShard(NamedTuple):
+    samples: int
+    columns: int
+    """A checksum of their names, encodings and sizes."""
+
+    @classmethod
+    def of(cls, samples: int, header: Any) -> ListedShard:
+        columns = [header[f"column_{part}"] for part in ("names", "encodings", "sizes")]
+        return cls(samples, zlib.crc32(json.dumps(columns).encode()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mds(Format):
     """Samples as dicts. An offset is the number of a sample."""
 
     columns: tuple[str, ...] | None = None
     allow_pickle: bool = False
-    samples: Mapping[str, int] = field(default_factory=dict, repr=False)
-    """What `index.json` says that each shard holds, by its name. It saves unpacking a shard only to count."""
+    listed: Mapping[str, ListedShard] = field(default_factory=dict, repr=False)
+    """What `index.json` says of each shard, by its name. It saves unpacking a shard only to count its samples."""
 
     unit = "sample"
 
@@ -67,10 +79,10 @@ class Mds(Format):
         return _count(source) * part // whole
 
     def index(self, file: RandomFile) -> FileIndex:
-        source = self.open(file.stream(), file.name, seekable=True) if file.name not in self.samples else None
+        source = self.open(file.stream(), file.name, seekable=True) if file.name not in self.listed else None
         if file.name.endswith(".mds") or (source is not None and source.seekable):
             return _Samples(self, file)
-        return _PackedShard(self, self.samples[file.name] if source is None else _count(source))
+        return _PackedShard(self, self.listed[file.name].samples if source is None else _count(source))
 
     def read_head(self, source: Source) -> tuple[array[int], Columns]:
         """Read up to the first sample."""
@@ -80,12 +92,7 @@ class Mds(Format):
         starts = np.frombuffer(source.read_exactly(4 * (count + 1)), "<u4")
         if (starts[1:] < starts[:-1]).any():
             raise source.broken("is damaged, or not an MDS shard: the offsets of its samples are out of order")
-        self.check_count(source, count)
         return array("I", starts.astype(np.uintc).tobytes()), self.read_columns(source, count, int(starts[0]))
-
-    def check_count(self, source: Source, count: int) -> None:
-        if (listed := self.samples.get(source.name, count)) != count:
-            raise source.broken(f"has {count:,} samples, where index.json says {listed:,}", "Copy or write both again.")
 
     def read_columns(self, source: Source, count: int, first_sample: int) -> Columns:
         from feedline.io.tables.mds_values import Columns
@@ -98,9 +105,14 @@ class Mds(Format):
         except (ValueError, RecursionError):
             raise source.broken("is damaged, or not an MDS shard: its header is not JSON") from None
         try:
-            return Columns(header, self.columns, self.allow_pickle)
+            columns = Columns(header, self.columns, self.allow_pickle)
         except ValueError as error:
             raise source.broken(str(error), "Check the files and the reader's arguments.") from None
+        if (listed := self.listed.get(source.name)) and listed != ListedShard.of(count, header):
+            samples = f"{count:,} samples, where index.json says {listed.samples:,}"
+            what = "other columns than index.json says" if listed.samples == count else samples
+            raise source.broken(f"has {what}", "Copy or write both again.")
+        return columns
 
 
 def _count(source: Source) -> int:
@@ -131,7 +143,6 @@ class _Samples(FileIndex):
         self._format = format
         source = _source(file)
         self.records = _count(source)
-        format.check_count(source, self.records)
         if (end := self._starts(file, self.records, 1)[0]) != file.size:
             raise source.broken(f"is cut or damaged: it has {file.size:,} bytes, and its samples end at {end:,}")
         self._columns(file)
