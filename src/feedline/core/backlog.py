@@ -123,19 +123,44 @@ class Backlog:
         return self._oldest
 
     def _read_on(self) -> Iterator[int]:
-        held, items, plain = self.held, self._items, self._plain
-        while not self.ended:
-            if self.read >= self._trail.due:
+        held, trail, plain = self.held, self._trail, self._plain
+        if self.ended:
+            return
+        if self.read >= trail.due:
+            self._extend_trail()
+        for item in self._items:
+            index = self.read
+            self.read = index + 1
+            if plain:
+                held[index] = item
+            else:
+                self._hold(index, item)
+            yield index
+            if self.ended:
+                return
+            if self.read >= trail.due:
                 self._extend_trail()
-            due = self._trail.due
-            for index, item in zip(range(self.read, due), items, strict=False):
+        self.ended = True
+
+    def exchange(self, leaving: Sequence[int]) -> Iterator[Any]:
+        """For each of these indices, read one item, and then release and yield that one. It stops at the end."""
+        if not self._plain:
+            for index, _ in zip(leaving, self.incoming, strict=False):
+                yield self.release(index)
+            return
+        held, first, stop = self.held, self.read, self.read + len(leaving)
+        while not self.ended and (start := self.read) < stop:
+            if start >= self._trail.due:
+                self._extend_trail()
+            end, note, pop = min(stop, self._trail.due), self._released.append, held.pop
+            for index, out, item in zip(
+                range(start, end), leaving[start - first : end - first], self._items, strict=False
+            ):
+                held[index] = item
                 self.read = index + 1
-                if plain:
-                    held[index] = item
-                else:
-                    self._hold(index, item)
-                yield index
-            self.ended = self.read < due
+                note(out)
+                yield pop(out)
+            self.ended = self.read < end
 
     def _extend_trail(self) -> None:
         self._trail.extend(self.oldest)

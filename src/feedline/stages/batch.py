@@ -17,8 +17,6 @@ from feedline.core.stream import Cursor, Stream
 class Batch(Unary):
     n: int
     drop_last: bool = False
-    traced: bool = False
-    """Gives `(item, trace)` pairs, for the maps that a worker runs on each of them."""
 
     name = "batch"
     per_lane = True
@@ -51,9 +49,7 @@ class Batch(Unary):
         return Cursor(self._items(stream), stream.position, skip, stream.trace, lineage)
 
     def _items(self, stream: Stream) -> Iterator[list[Any]]:
-        n, items, trace = self.n, stream.items, stream.trace
-        if self.traced:
-            items = ((item, trace()) for item in items)
+        n, items = self.n, stream.items
         while len(batch := list(islice(items, n))) == n:
             yield batch
         if batch and not self.drop_last:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from heapq import heapify, heappop, heappush, heappushpop
-from itertools import chain, count, islice, repeat
-from operator import and_, lshift, or_
+from heapq import heapify, heappop, heappush
+from itertools import chain, count
 from typing import Any, Literal
 
 from feedline.core import seeds
@@ -22,7 +21,6 @@ from feedline.core.traces import Traces
 _INDEX_BITS = 56
 _INDEX_MASK = 2**_INDEX_BITS - 1
 _BLOCK = 512
-_FEWEST_PLANNED = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +64,7 @@ class Shuffle(_Shuffle):
     """Gives each item a random delay, and lets out the one that is due first.
 
     The delay is a hash of the item's index. So the order in which held items leave follows from which items they are,
-    and a checkpoint needs one bit for each.
+    and a checkpoint needs one bit for each. `shuffle_order.py` has the arithmetic.
     """
 
     buffer: BufferSpec
@@ -126,19 +124,34 @@ class _Slide:
         """For each item, when it is due and its index, in one integer that sorts by both."""
         import numpy as np
 
-        positions = np.arange(indices.start, indices.stop) if isinstance(indices, range) else np.array(indices)
-        u = seeds.fractions(self._key, positions)
-        cube = u * u * u
-        # Close to the exponential delay of a classic buffer, with the same mean, but bounded by MAX_AGE. A logarithm
-        # would not give the same bits on every platform; sums and products do.
-        delay = (1.25 * u + 2.7 * (cube * cube)) * self.scale
-        # The items that fill the buffer start level, so an input that fits in it is permuted uniformly.
-        due = ((np.maximum(positions, self.scale) + delay) * 2.0**20).astype(np.int64).tolist()
-        return list(map(or_, map(lshift, due, repeat(_INDEX_BITS)), indices))
+        from feedline.stages.shuffle_order import due_times
+
+        due = due_times(self._key, self.scale, np.array(indices, dtype=np.int64)).tolist()
+        return [time << _INDEX_BITS | index for time, index in zip(due, indices, strict=True)]
 
     def items(self) -> Iterator[Any]:
-        backlog, order = self._backlog, self._order
-        held, incoming, release = backlog.held, backlog.incoming, backlog.release
+        backlog, length = self._backlog, self._fixed_length
+        if length is not None and self.scale in (0, length):
+            backlog.fill(length - 1 - len(backlog.held))
+            if not backlog.ended and len(backlog.held) == length - 1:
+                from feedline.stages.shuffle_order import steady_order  # It loads NumPy.
+
+                # One item leaves for each that comes, so the order is worked out for many before any is read.
+                read, scale, self.scale = backlog.read, self.scale, length
+                for leaving in steady_order(self._key, length, list(backlog.held), read):
+                    self._order.plan(leaving)
+                    yield from backlog.exchange(leaving)
+                    if backlog.ended:
+                        break
+                self._order.plan([])
+                if backlog.read == read:  # The buffer never filled.
+                    self.scale = scale
+        yield from self._one_by_one()
+
+    def _one_by_one(self) -> Iterator[Any]:
+        """For a buffer whose length changes: one that is limited in bytes, or any once the input has ended."""
+        backlog = self._backlog
+        held, pull, release, log = backlog.held, backlog.pull, backlog.release, self._order.append
         backlog.fill()
         while held:
             if not self.scale or not (backlog.ended or self.scale // 2 <= len(held) <= self.scale * 2):
@@ -149,27 +162,12 @@ class _Slide:
             fewest, most, max_age = self.scale // 2, self.scale * 2, MAX_AGE * self.scale
             oldest = 0
             while held and (fewest <= len(held) <= most or backlog.ended):
-                # The number of items that can be read before the oldest has to leave for its age.
-                slack = oldest + max_age - backlog.read
-                if slack < _BLOCK:
-                    slack = (oldest := backlog.oldest) + max_age - backlog.read
-                if slack <= 0:
+                if backlog.read - oldest >= max_age and backlog.read - (oldest := backlog.oldest) >= max_age:
                     index = oldest
                 else:
                     while (index := heappop(heap) & _INDEX_MASK) not in held:
                         pass  # It has left by age.
-                order.append(index)
+                log(index)
                 yield release(index)
-                if slack > _FEWEST_PLANNED and len(heap) == len(held) and len(held) + 1 == self._fixed_length:
-                    # One item comes in for each that leaves, and which leaves depends on indices alone. So the order
-                    # can be worked out for many items at once, before any of them is read.
-                    tickets = list(islice(coming, min(slack - 1, _BLOCK)))
-                    leaving = list(map(and_, map(heappushpop, repeat(heap), tickets), repeat(_INDEX_MASK)))
-                    order.plan(leaving)
-                    for index, _ in zip(leaving, incoming, strict=False):
-                        yield release(index)
-                    if backlog.ended:
-                        order.plan([])
-                        break  # The heap has gone past the end of the input, and is made again.
-                while not backlog.full and next(incoming, None) is not None:
+                while not (backlog.ended or backlog.full) and pull() is not None:
                     heappush(heap, next(coming))

@@ -76,35 +76,47 @@ class _Cutter:
         self._backlog = ShortBacklog(ctx, stage.source, None if mark is None else mark["backlog"])
         self._used = 0 if mark is None else int(mark["used"])
         """How many tokens of the sequence that has been cut are in rows already."""
-        self._cut_length: int | None = None if mark is None else mark.get("cut_length")
-        self._restored: list[Tokens] = []
+        self._cut: Tokens = ()
+        """That sequence."""
+        self._saved = mark
+        """The mark that it opened at, until that has been restored."""
         self._row_start = 0
         """The index of the first sequence in the row that is being filled."""
         self._lineage = Segments(self._backlog.input, lambda: self._row_start)
         if mark is not None:
-            ctx.on_restore(self._restore)
+            ctx.on_restore(lambda: self._restore(mark, bool(ctx.run.shared.get("strict replay"))))
 
     def cursor(self) -> Cursor:
         return Cursor(self._items(), self._mark, trace=self._backlog.trace, lineage=self._lineage)
 
     def _mark(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return {**self._saved, "backlog": self._backlog.mark(holding=self._used > 0)}
         mark = {"backlog": self._backlog.mark(holding=self._used > 0), "used": self._used}
-        return mark | {"cut_length": self._cut_length} if self._used else mark
+        if self._used:
+            mark["cut_length"], mark["cut_check"] = len(self._cut), self._rows.check(self._cut, self._used)
+        return mark
 
-    def _restore(self) -> None:
-        stream = self._backlog.input
-        self._restored = [self._stage.tokens(self._rows, item, stream) for item in self._backlog.restored]
-        length = sum(map(len, self._restored))
-        if self._used and (length <= self._used or self._cut_length not in (None, length)):
-            change = "shorter" if length <= self._used or length < (self._cut_length or 0) else "longer"
-            raise stream.ctx.diverged(f"a sequence that {self._stage.label} had cut is now {change}")
-        self._cut_length = length
+    def _restore(self, mark: Any, strict: bool) -> None:
+        """`strict` is for finding out whether the maps have changed. An ordinary restore lets them be random."""
+        stream, used = self._backlog.input, self._used
+        for item in self._backlog.restored:
+            self._cut = self._stage.tokens(self._rows, item, stream)
+        length, problem = len(self._cut), None
+        if used and (length <= used or length != mark.get("cut_length", length)):
+            problem = "is now longer" if length > mark.get("cut_length", length) else "is now shorter"
+        elif used and strict and mark.get("cut_check") not in (None, self._rows.check(self._cut, used)):
+            problem = "now has other tokens"
+        if problem:
+            raise stream.ctx.diverged(f"a sequence that {self._stage.label} had cut {problem}")
+        self._saved = None
 
     def _items(self) -> Iterator[dict[str, Any]]:
         from numpy import ndarray
 
         stage, rows, backlog, log = self._stage, self._rows, self._backlog, self._lineage.append
         stream, row_length = backlog.input, stage.row_length
+        restored = [self._cut] if backlog.restored else []
         backlog.note()
         rows_between_positions = rows_left = max(1, _TOKENS_BETWEEN_POSITIONS // row_length)
         segments: list[Tokens] = []
@@ -113,7 +125,6 @@ class _Cutter:
         room = row_length
         # `first_token` is where the row's first segment starts in its sequence, and `start` where the next one will.
         start = first_token = self._used
-        restored, self._restored = self._restored, []
         first = stream.count() - len(restored)
         for index, tokens in enumerate(chain(restored, () if backlog.ended else stream.items), first):
             ready = type(tokens) is ndarray and tokens.dtype is rows.ready_dtype and tokens.ndim == 1
@@ -126,7 +137,7 @@ class _Cutter:
                 lengths.append(room)
                 left -= room
                 self._used = start = start + room if left else 0
-                self._cut_length, self._row_start = start + left, index
+                self._cut, self._row_start = tokens, index
                 log((indices, lengths, first_token))
                 yield rows.row(segments, lengths, 0)
                 segments, indices, lengths, room, first_token = [], [], [], row_length, start

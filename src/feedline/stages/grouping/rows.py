@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 Tokens: TypeAlias = Any
 """A sequence that is ready to go into rows: a bare array, or `_Fields`. Both have a length and can be sliced."""
 
+_CHECKED_TOKENS = 16
 _ADDED = ("segment_ids", "positions")
 _TOKEN_FIELDS = frozenset({"tokens", "input_ids", "token_ids", "ids", "labels", "targets", "target_ids"})
 
@@ -47,7 +49,10 @@ class Rows:
         self._bare: str | None = None
         """The name of the only field, if the items have nothing else. Their arrays then need no wrapping."""
         self._fillers: dict[tuple[str, str, Any], Any] = {}
-        self._counting = np.arange(length, dtype=np.int32)
+        self._counting = np.arange(length + 1, dtype=np.int32)
+        self._zeros = np.zeros(length, np.int32)
+        self._padded_dtype: Any = None
+        """The type of the last bare row, for which the pad has been found to fit."""
         self.ready_dtype: Any = None
         """An item that is a plain array of this type, with one dimension, is what `tokens` would return for it."""
 
@@ -120,19 +125,26 @@ class Rows:
     def row(self, segments: Sequence[Tokens], lengths: list[int], spare: int) -> dict[str, Any]:
         """Join segments, and fill the `spare` columns that they leave."""
         row: dict[str, Any]
-        if self._bare is not None:
-            row = {self._bare: self._join(self._bare, segments, spare)}
-        else:
+        if self._bare is None:
             row = {name: self._join(name, [s.arrays[name] for s in segments], spare) for name in segments[0].arrays}
             for name in self._keep:
                 row[name] = PerSegment([segment.kept[name] for segment in segments])
-        row["segment_ids"] = ids = np.zeros(self._length, np.int32)
-        row["positions"] = positions = np.zeros(self._length, np.int32)
-        counting, start = self._counting, 0
-        for number, length in enumerate(lengths, 1):
-            span = slice(start, start := start + length)
-            ids[span], positions[span] = number, counting[:length]
+        elif spare or segments[0].dtype is not self._padded_dtype:
+            row, self._padded_dtype = {self._bare: self._join(self._bare, segments, spare)}, segments[0].dtype
+        else:
+            row = {self._bare: np.concatenate(segments)}
+        counting = self._counting
+        ids, positions = counting[1 : len(lengths) + 1].repeat(lengths), [counting[:length] for length in lengths]
+        if spare:
+            ids = np.concatenate((ids, self._zeros[:spare]))
+            positions.append(self._zeros[:spare])
+        row["segment_ids"], row["positions"] = ids, np.concatenate(positions)
         return row
+
+    def check(self, tokens: Tokens, cut: int) -> int:
+        """A checksum of the tokens around a cut."""
+        array = tokens if self._bare is not None else next(iter(tokens.arrays.values()))
+        return zlib.crc32(array[max(0, cut - _CHECKED_TOKENS) : cut + _CHECKED_TOKENS].astype("<f8").tobytes())
 
     def _join(self, name: str, parts: Sequence[Any], spare: int) -> Any:
         # Made for every row, so that a pad that does not fit is an error at the first row and not at the last.

@@ -1,0 +1,78 @@
+"""The order in which items leave a sliding shuffle. It depends on their indices alone, and never on the items.
+
+Each item is due at its index plus a random delay, and the item that is due first leaves. Only one that has been held
+for `MAX_AGE` buffer lengths goes before its turn. Saved states depend on every detail of this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush, heappushpop
+from itertools import repeat
+
+import numpy as np
+
+from feedline.core import seeds
+from feedline.core.backlog import MAX_AGE
+from feedline.core.seeds import Integers
+
+_FIRST_PLAN, _USUAL_PLAN = 128, 2048
+
+
+def due_times(key: int, scale: int, indices: Integers) -> Integers:
+    """When items are due, in millionths or so of an item. `scale` is the buffer's length."""
+    u = seeds.fractions(key, indices)
+    cube = u * u * u
+    # Close to the exponential delay of a classic buffer, with the same mean, but bounded by MAX_AGE. A logarithm
+    # would not give the same bits on every platform; sums and products do.
+    delay = (1.25 * u + 2.7 * (cube * cube)) * scale
+    # The items that fill the buffer start level, so an input that fits in it is permuted uniformly.
+    return ((np.maximum(indices, scale) + delay) * 2.0**20).astype(np.int64)
+
+
+def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterator[list[int]]:
+    """For a buffer in which one item leaves after each that comes, the indices that leave, many at a time, for ever.
+
+    `held` are those in the buffer, in rising order, and `read` is the next to come.
+    """
+    indices = np.array(held, dtype=np.int64)
+    due, steps = due_times(key, scale, indices), _FIRST_PLAN
+    while True:
+        # Each plan sorts the whole buffer, so it has to be long in proportion.
+        steps = max(min(2 * steps, _USUAL_PLAN), scale // 8)
+        coming = np.arange(read, read + steps)
+        indices, due = np.concatenate((indices, coming)), np.concatenate((due, due_times(key, scale, coming)))
+        by_due = np.argsort(due, kind="stable")
+        indices, due = indices[by_due], due[by_due]
+        # From here on an item is known by its rank in that order, since a heap of small numbers is several times
+        # faster than one of all the times.
+        is_new = indices >= read
+        arriving = np.empty(steps, np.int64)
+        arriving[indices[is_new] - read] = np.flatnonzero(is_new)
+        waiting = np.flatnonzero(~is_new)
+        # After how many steps each item has to have left.
+        deadlines = indices + (MAX_AGE * scale - read)
+        heap = waiting[:steps].tolist()
+        leaving = np.fromiter(map(heappushpop, repeat(heap), arriving.tolist()), np.int64, steps)
+        left_at = np.full(len(indices), steps + 1)
+        left_at[leaving] = np.arange(1, steps + 1)
+        if (deadlines < left_at).any():
+            overdue = np.flatnonzero(deadlines <= steps)
+            by_step = dict(zip(deadlines[overdue].tolist(), overdue.tolist(), strict=True))
+            leaving = np.array(_minding_age(waiting[: 2 * steps].tolist(), arriving.tolist(), by_step))
+        yield indices[leaving].tolist()
+        indices, due, read = np.delete(indices, leaving), np.delete(due, leaving), read + steps
+
+
+def _minding_age(heap: list[int], arriving: list[int], overdue: dict[int, int]) -> list[int]:
+    """The ranks that leave, where `overdue` gives for some steps a rank that has to go if it is still there."""
+    left: dict[int, None] = {}
+    for step, rank in enumerate(arriving, 1):
+        if (leaving := overdue.get(step)) is not None and leaving not in left:
+            heappush(heap, rank)
+        else:
+            leaving = heappushpop(heap, rank)
+            while leaving in left:
+                leaving = heappop(heap)
+        left[leaving] = None
+    return list(left)
