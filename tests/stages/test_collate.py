@@ -121,8 +121,8 @@ def test_lists_of_arrays_are_fields_unless_they_are_named_in_as_lists():
     views = collated([{"views": [np.full(3, n), np.full(3, -n)]} for n in (1, 2)])["views"]
     assert [view[:, 0].tolist() for view in views] == [[1, 2], [-1, -2]]
     ragged = [{"images": [np.ones(2)] * n} for n in (1, 2)]
-    with pytest.raises(ValueError, match=r"as_lists=\['images'\]"):
-        collated(ragged)
+    with pytest.warns(UserWarning, match=r"as_lists=\['images'\]"):
+        assert list(map(len, collated(ragged)["images"])) == [1, 2]
     assert list(map(len, collated(ragged, as_lists=["images"])["images"])) == [1, 2]
     assert collated([list(np.arange(2))] * 3).shape == (3, 2)
 

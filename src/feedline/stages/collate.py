@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -47,6 +48,13 @@ class Collate:
         if isinstance(first, list):
             if not any(_is_record(value, nested=bool(column.path)) for value in values):
                 return stack(values, column)
+            if column.path and all(isinstance(value, list) for value in values) and len(set(map(len, values))) > 1:
+                warnings.warn(
+                    f"collate leaves {column} as one list for each item, since the lists differ in length. In a batch "
+                    f"where they do not, it stacks them place by place. Pass as_lists=[{column.path[-1]!r}].",
+                    stacklevel=1,
+                )
+                return values, None
         elif _fields(first) is None:
             return stack(values, column)
         rows = _rows(values, column)
@@ -141,12 +149,9 @@ def _rows(values: list[Any], column: Column) -> list[Any]:
     for index, row in enumerate(rows):
         if row is None or row.keys() != names:
             found = f"is a {type(values[index]).__name__}" if row is None else f"has {list(row)}"
-            advice = "Give every item the same fields"
-            if isinstance(values[0], list) and column.path:
-                advice += f", or pass as_lists=[{column.path[-1]!r}] to get one list for each item"
             raise ValueError(
                 f"collate: {column} has the fields {list(names)} in the first item, but {found} in item {index}.\n"
-                f"{advice}."
+                "Give every item the same fields."
             )
     return rows
 

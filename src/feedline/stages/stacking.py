@@ -217,7 +217,7 @@ def _padded(arrays: list[Any], column: Column) -> Any:
     library, pad = _library(arrays[0]), column.pad
     # An empty list has no type of its own, and NumPy's guess would turn the whole batch into floats.
     typed = [array for array in arrays if 0 not in array.shape] or (arrays if column.dtype is not None else [])
-    dtype = functools.reduce(library.promote_types, set(map(_dtype, typed)) or [library.asarray(pad).dtype])
+    dtype = functools.reduce(library.promote_types, [*map(_dtype, typed)] or [library.asarray(pad).dtype])
     try:
         filler = library.asarray(pad, dtype=dtype)
         fits = "float" in str(dtype) or filler.item() == pad

@@ -1,3 +1,4 @@
+import inspect
 import pickle
 
 import numpy as np
@@ -138,3 +139,20 @@ def test_published_tokenizers_by_name():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     (row,) = fl.items([CHAT[1:]]).tokenize(name)
     assert learned(AutoTokenizer.from_pretrained(name), row) == "(hm) sat<|im_end|>\n(so) on the mat<|im_end|>\n"
+
+
+class CallSizes(tiktoken.Encoding):
+    """Encodes each text as the number of texts in the call that it came with."""
+
+    def encode_ordinary(self, text):
+        frame = inspect.currentframe().f_back
+        return [len(frame.f_locals["texts"])]
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1}, {"workers": 1, "lanes": 2}], ids=["alone", "pool", "hosted"])
+def test_the_tokenizer_gets_many_texts_to_a_call(options):
+    ranks = {bytes([n]): n for n in range(256)}
+    counting = CallSizes("sizes", pat_str=".", mergeable_ranks=ranks, special_tokens={})
+    texts = fl.items(["a"] * 3000) if "lanes" in options else fl.items(iter(["a"] * 3000))
+    with fl.Loader(texts.tokenize(counting).pack(3000), **options) as loader:
+        assert max(row["tokens"].max() for row in loader) >= 8
