@@ -355,7 +355,7 @@ def video(bench: Bench) -> None:
     """Every fourth frame from a random start, at 224x224, in batches of 4, from videos of 10 s. Pixels are equal."""
     frames, rng = bench.size(300, quick=40), np.random.default_rng(0)
     folder = dataset(f"pans-{frames}", lambda folder: write_videos(folder, frames))
-    clips = [(str(folder / f"{n % 2}.mp4"), int(rng.integers(frames - 28))) for n in range(bench.size(48, quick=4))]
+    clips = [(str(folder / f"{n % 2}.mp4"), int(rng.integers(frames - 28))) for n in range(bench.size(24, quick=4))]
 
     def bare():
         starts = range(0, len(clips), 4)
