@@ -305,7 +305,7 @@ def audio(bench: Bench) -> None:
     folder = dataset(f"flac-{seconds}", lambda folder: write_recordings(folder, seconds))
     segments = [
         (str(folder / f"{n % 2}.flac"), int(rng.integers(100 * (seconds - 12))) / 100, 9 + n % 3)
-        for n in range(bench.size(120, quick=12))
+        for n in range(bench.size(72, quick=12))
     ]
     batches = fl.items(segments).shuffle().bucket_by(lambda segment: segment[2], 8)
     with fl.Loader(batches.map_each(load_segment, on_error="skip").collate(pad=0), workers=2) as loader:
