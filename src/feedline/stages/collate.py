@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class Collate:
     def __call__(self, batch: Sequence[Any]) -> Any:
         if not isinstance(batch, list | tuple) or not batch:
             raise TypeError(f"collate takes lists of items, not {batch!r:.60}.\nCall batch(n) before it.")
-        as_tensors = self.to == "torch" or (self.to is None and _holds_tensor(batch[0]))
+        as_tensors = self.to == "torch" or (self.to is None and "torch" in sys.modules and _holds(batch[0], is_tensor))
         torch = require("torch", "torch", 'collate(to="torch")') if as_tensors else None
         whole = Column((), self.pad, self.pad_axis, self.dtype, True, self.lengths, torch)
         collated, lengths = self._collate(list(batch), whole)
@@ -117,10 +118,6 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _holds(value: Any, test: Any) -> bool:
     return bool(test(value)) if (parts := _parts(value)) is None else any(_holds(part, test) for part in parts)
-
-
-def _holds_tensor(value: Any) -> bool:
-    return _holds(value, is_tensor)
 
 
 def _has_axes(value: Any) -> bool:

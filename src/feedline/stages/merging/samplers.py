@@ -166,69 +166,79 @@ class SizeSampler(Sampler):
         saved = {} if mark is None else {name: source["owed"] for name, source in mark["sources"].items()}
         amounts = (saved.get(source.name) for source in self._sources.all)
         self._owed: Any = [-math.inf if amount is None else float(amount) for amount in amounts]
-        """Minus infinity for a source that has no share now. It is replaced and never changed, so marks can hold it."""
-        self._shares: Any = None
-        self._draws_left, self._until_total = 0, 0.0
+        """Minus infinity for a source that has no share now."""
+        self._until_total = 0.0
+        self._items = self._take()
 
     def _end_block(self) -> None:
-        self._draws_left = 0
+        self._until_total = 0.0
 
-    def _begin_block(self) -> bool:
+    def _set_shares(self, weights: Any) -> Any:
         import numpy as np
 
-        if (block := self._next_block(self._total)) is None:
-            return False
-        weights, self._draws_left, self._until_total = block
         shares, owed = weights / weights.cumsum()[-1], np.array(self._owed)
         # A source starts with a trace of its share, so that among equals the largest goes first.
         owed = np.where(shares > 0, np.where(owed == -math.inf, shares * 2.0**-30, owed), -math.inf)
-        self._shares, self._owed = (shares.tolist(), owed.tolist()) if len(owed) <= _FEW_SOURCES else (shares, owed)
-        return True
+        self._owed = owed.tolist() if len(owed) <= _FEW_SOURCES else owed
+        return list(enumerate(shares.tolist())) if len(owed) <= _FEW_SOURCES else shares
 
     def items(self) -> Iterator[Any]:
-        sources, by, tag = self._sources, self._by, self._tag
-        everyone, few, empty_run = sources.all, len(sources.all) <= _FEW_SOURCES, 0
-        while (self._draws_left and self._total < self._until_total) or self._begin_block():
-            owed = self._owed
-            source = everyone[owed.index(max(owed)) if few else owed.argmax()]
-            if (item := next(source.items, _END)) is _END:
-                self._exhausted(source)
-                continue
-            self._last = source
-            try:
-                size = by(item)
-                if type(size) is not int or size < 0 or (by is len and isinstance(item, dict)):
-                    size = _checked_size(size, item, by)
-            except Exception as error:
-                raise blame(error, self._ctx.stage.label, self._place(source, item))  # noqa: B904 - it is chained
-            if size:
-                empty_run = 0
-            elif (empty_run := empty_run + 1) > MAX_EMPTY_RUN:
-                raise DataError(
-                    f"{self._ctx.stage.label} has had {MAX_EMPTY_RUN:,} items of size 0 in a row, up to "
-                    f"{self._place(source, item)}.\nFilter the empty items out, or check what `by` measures."
-                )
-            if few:
-                owed = [amount + share * size for amount, share in zip(owed, self._shares)]  # noqa: B905 - for speed
-            else:
-                owed = self._shares * float(size)
-                owed += self._owed
-            owed[source.index] -= size
-            self._owed, self._total, self._draws_left = owed, self._total + size, self._draws_left - 1
-            log = sources.log
-            log.sizes.append(size)
-            log.sources.append(source.index)
-            yield (source.name, item) if tag else item
+        return self._items
+
+    def _take(self) -> Iterator[Any]:
+        by, tag, everyone, total = self._by, self._tag, self._sources.all, self._total
+        few, by_len, empty_run, lowest = len(everyone) <= _FEW_SOURCES, by is len, 0, -math.inf
+        while (block := self._next_block(total)) is not None:
+            weights, draws, self._until_total = block
+            shares = self._set_shares(weights)
+            owed, sizes, taken = self._owed, self._sources.log.sizes, self._sources.log.sources
+            turn = owed.index(max(owed)) if few else int(owed.argmax())
+            for _ in range(draws):
+                source = everyone[turn]
+                if (item := next(source.items, _END)) is _END:
+                    self._exhausted(source)
+                    break
+                self._last = source
+                try:
+                    size = by(item)
+                    if isinstance(item, dict) if by_len else (type(size) is not int or size < 0):
+                        size = _checked_size(size, item, by)
+                except Exception as error:
+                    raise blame(error, self._ctx.stage.label, self._place(source, item))  # noqa: B904 - it is chained
+                if size:
+                    empty_run = 0
+                elif (empty_run := empty_run + 1) > MAX_EMPTY_RUN:
+                    raise DataError(
+                        f"{self._ctx.stage.label} has had {MAX_EMPTY_RUN:,} items of size 0 in a row, up to "
+                        f"{self._place(source, item)}.\nFilter the empty items out, or check what `by` measures."
+                    )
+                sizes.append(size)
+                taken.append(turn)
+                self._total = total = total + size
+                amount = float(size)
+                owed[turn] -= amount
+                if few:
+                    most = lowest
+                    for index, share in shares:
+                        owed[index] = now = owed[index] + share * amount
+                        if now > most:
+                            most, turn = now, index
+                else:
+                    owed += shares * amount
+                    turn = int(owed.argmax())
+                yield (source.name, item) if tag else item
+                if total >= self._until_total:
+                    break
 
     def _place(self, source: Source, item: Any) -> str:
         assert source.stream is not None
         return f"{locate(source.stream.trace(), item)} of {source.name!r}"
 
     def skip(self, n: int) -> int:
-        return drain(self.items(), n)  # Only an item can tell its size.
+        return drain(self._items, n)  # Only an item can tell its size.
 
     def mark(self) -> LazyMark:
-        return LazyMark(_spelled_out, self.drawn, self._ended, self._sources.mark(), self._total, self._owed)
+        return LazyMark(_spelled_out, self.drawn, self._ended, self._sources.mark(), self._total, self._owed.copy())
 
 
 def _checked_size(size: Any, item: Any, by: Callable[[Any], Any]) -> float:
