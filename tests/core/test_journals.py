@@ -73,6 +73,7 @@ def test_an_endless_run_keeps_a_bounded_journal_and_still_resumes(name):
         assert resumed.stats()["skips"] == loader.stats()["skips"]
 
 
+@pytest.mark.slow
 def test_the_journals_of_lanes_in_workers_are_bounded_too():
     with fl.Loader(numbers(600).cycle(), workers=1, lanes=2, start_method="fork", prefetch=0) as loader:
         run = iter(loader)

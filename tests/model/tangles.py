@@ -12,7 +12,7 @@ import random
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import feedline as fl
@@ -20,6 +20,8 @@ from tests.model.steps import SOURCES, SPEEDS, STEPS, digest
 
 EPOCHS = 2
 MOST_ITEMS = 400
+MOST_SKIPS = 500
+"""Mixes that cycle, one inside another, can read their inputs thousands of times."""
 
 # Where two of these meet, most of the faults have been. So they are drawn more often.
 HAZARDS = ["skip errors", "skip errors", "cycle", "endless cycle", "apply", "cache", "stored shuffle", "whole shuffle"]
@@ -136,10 +138,11 @@ def unbroken(case, folder):
     """The events of a plain run, or `None` if the plan is too long or one that feedline rightly refuses."""
     try:
         with fl.Loader(build(case, folder), lanes=case.lanes, uneven="keep", prefetch=0) as loader:
-            found = list(islice(events(loader), MOST_ITEMS + 1))
+            found = list(islice(takewhile(lambda event: event[1] <= MOST_SKIPS, events(loader)), MOST_ITEMS + 1))
+            ended = loader.epoch == EPOCHS and loader.stats()["skips"] <= MOST_SKIPS
     except BufferError:  # A step with a small fork, when a mix reads the plan from two places.
         return None
-    return found if len(found) <= MOST_ITEMS else None
+    return found if ended and len(found) <= MOST_ITEMS else None
 
 
 def in_legs(case, folder):

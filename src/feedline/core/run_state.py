@@ -143,33 +143,3 @@ class RunState:
                     named[name] = kept.get(lane, {}).get(name, [])
                     count += len(named[name])
         self._until_trim = max(_TRIM_EVERY, count // 2)
-
-    # Earlier names, which go when nothing uses them.
-
-    @property
-    def exact(self) -> bool:
-        return self.marks_every_item
-
-    @exact.setter
-    def exact(self, value: bool) -> None:
-        self.marks_every_item = value
-
-    @property
-    def replaying(self) -> bool:
-        return self.replay.active
-
-    @replaying.setter
-    def replaying(self, value: bool) -> None:
-        self.replay.active = value
-
-    @property
-    def replay_on_demand(self) -> bool:
-        return self.replay._on_demand
-
-    @replay_on_demand.setter
-    def replay_on_demand(self, value: bool) -> None:
-        self.replay._on_demand = value
-
-    @property
-    def after_replay(self) -> list[Callable[[], None]]:
-        return self.replay._afterwards
