@@ -24,14 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    found = [_describe(where, check_format(state)) for where, state in _states(_load(arguments.path), "")]
-    if not found:
-        raise UsageError(f"{arguments.path} holds no feedline state. Save what loader.state_dict() returns.")
+    found = [_describe(where, state) for where, state in saved_states(arguments.path)]
     if arguments.json:
         print_json({"states": found})
     else:
         print("\n\n".join(map(_text, found)))
     return 0
+
+
+def saved_states(path: str) -> list[tuple[str, State]]:
+    """The states in a file, each with where in it it was found."""
+    if not (found := [(where, check_format(state)) for where, state in _states(_load(path), "")]):
+        raise UsageError(f"{path} holds no feedline state. Save what loader.state_dict() returns.")
+    return found
 
 
 def _load(path: str) -> Any:

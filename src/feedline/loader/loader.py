@@ -27,7 +27,7 @@ from feedline.run.lanes.merge import without_totals
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.ranks.place import warn_if_one_of_many_jax_processes
 from feedline.run.source_totals import has_mix
-from feedline.run.state_format import State, after_epoch, check_format, sealed, taking_apart
+from feedline.run.state_format import State, after_epoch, check_contents, check_format, sealed, taking_apart
 from feedline.workers.placement import DEFAULT_MAX_BYTES, StartMethod, loader_pool
 
 if TYPE_CHECKING:
@@ -258,6 +258,7 @@ class Loader(Generic[T_co]):
                 f"The loader has seed={self._given_seed}, but the state was saved with seed={loaded['seed']}.\n"
                 "Pass that seed, or none."
             )
+        saved = loaded
         if self._compiled.layout.rank and loaded["layout"]["world_size"] == 1:
             loaded = without_totals(loaded)
         layout, own = self._compiled.layout.adopt(loaded)
@@ -265,11 +266,13 @@ class Loader(Generic[T_co]):
         with taking_apart():
             found = compare(loaded, named, allow_changes)
         if allow_changes:
+            check_contents(saved)
             layout, own = layout.adopt(changed_state(loaded, named, found, layout))
         loaded, plan = own, states.describe(named)
         stale = layout != self._compiled.layout or plan != self._plan
         compiled = self._compile(layout) if stale else self._compiled
         states.check_position(loaded, compiled)
+        check_contents(saved)
         self._restart(copy.deepcopy(loaded) | {"plan": json.loads(plan)})
         if stale:
             self._resources.close()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from feedline.core.context import Context, RunState
+from feedline.core.context import Context
 from feedline.core.journals import needed
 from feedline.core.marks import Floors, Position, encode
+from feedline.core.run_state import RunState
 from feedline.core.stage import Stage, transparent, walk
 from feedline.run.compile import Compiled
-from feedline.run.state_format import VERSION, State, check_format
+from feedline.run.state_format import VERSION, State, check_format, taking_apart
 
 __all__ = ["State", "check_format"]
 
@@ -50,7 +51,8 @@ def check_position(state: State, compiled: Compiled) -> None:
         ctx = Context(RunState(state["seed"], state["epoch"], journals=journals_of(state)), compiled.root)
         ctx.postpone_restores()
         try:
-            ctx.open(compiled.root, state["position"])
+            with taking_apart():
+                ctx.open(compiled.root, state["position"])
         finally:
             ctx.close()
             ctx.run.resources.close()

@@ -17,7 +17,7 @@ from feedline.run.lanes.slots import Slots
 from feedline.run.lanes.split import Split, refuse_second_split
 from feedline.run.ranks.fullsync import FullSync
 from feedline.run.ranks.place import find_place, find_transport, in_torch_worker
-from feedline.run.state_format import State, taking_apart
+from feedline.run.state_format import MAX_LANES, State, taking_apart
 from feedline.stages.maps import Map
 from feedline.stages.prefetch import Prefetch
 
@@ -45,6 +45,8 @@ class Layout:
         checks.one_of("uneven", uneven, ("drop", "pad", "keep"))
         rank, world_size = find_place(rank, world_size, group)
         count = world_size if lanes is None else checks.positive("lanes", lanes)
+        if max(count, world_size) > MAX_LANES:
+            raise ValueError(f"lanes and world_size may be at most {MAX_LANES:,}, not {max(count, world_size):,}.")
         return cls(rank, world_size, count, lanes is not None, uneven, group)
 
     @property
@@ -137,8 +139,6 @@ class Layout:
     def _check_fits(self, state: State) -> None:
         saved = state["layout"]
         lanes, place = saved["lanes"], (saved["rank"], saved["world_size"])
-        if type(lanes) is not int or lanes < 1:
-            raise TypeError(f"lanes is {lanes!r}")
         if self.lanes_given and lanes != self.lanes:
             raise StateError(
                 f"The state was saved with lanes={lanes}, and the loader has lanes={self.lanes}.\n"

@@ -14,7 +14,7 @@ from feedline.core.errors import StateError
 from feedline.run.lanes.round_robin import ENDED
 from feedline.run.lanes.slots import Slots
 from feedline.run.ranks.channel import NEVER
-from feedline.run.state_format import State, check_format, sealed, taking_apart
+from feedline.run.state_format import State, check_contents, check_format, sealed, taking_apart
 from feedline.stages.merging.counts import added
 
 _SAME_STEP = "Take state_dict() on every rank after the same step."
@@ -44,7 +44,10 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         raise StateError("merge_states was given no states.\nPass the state_dict() of every rank.")
     with taking_apart():
         ranks = _by_rank(checked)
-        return ranks[0] if len(ranks) == 1 else sealed(_join(ranks))
+        merged = ranks[0] if len(ranks) == 1 else sealed(_join(ranks))
+    for state in checked:
+        check_contents(state)
+    return merged
 
 
 def _by_rank(states: list[State]) -> list[State]:
@@ -167,7 +170,8 @@ def part_of(whole: State, rank: int, world_size: int, uneven: str) -> State:
         return dict(whole)
     mark, slots = whole["position"]["mark"], Slots(whole["layout"]["lanes"], world_size)
     turn = mark["turn"] + rank
-    positions = {str(lane): mark["lanes"][str(lane)] for lane in slots.lanes_of(turn)}
+    every = [mark["lanes"][str(lane)] for lane in range(slots.lanes)]  # A missing one fails on all ranks alike.
+    positions = {str(lane): every[lane] for lane in slots.lanes_of(turn)}
     given = sum(len(slots.items_of(turn, int(lane), 0, _count(at))) for lane, at in positions.items())
     # A step that is only partly taken counts so that the steps to come add up to len().
     steps = {"keep": given, "pad": mark["turn"] // world_size, "drop": -(-mark["turn"] // world_size)}
