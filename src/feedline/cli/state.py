@@ -10,8 +10,9 @@ from typing import Any
 
 from feedline.cli.output import UsageError, print_json
 from feedline.core.extras import require
-from feedline.insight.text import counted, printable, size, table
-from feedline.run.state import State, check_format
+from feedline.core.terminal import printable
+from feedline.insight.text import counted, size, table
+from feedline.run.state_format import State, check_contents, check_format, items_given, taking_apart
 
 SUMMARY = "Explain a checkpoint: where it stands, and what it can be loaded into."
 EXAMPLE = "Example: feedline state checkpoint.json"
@@ -28,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({"states": found})
     else:
-        print("\n\n".join(map(_text, found)))
+        with taking_apart():
+            print("\n\n".join(map(_text, found)))
     return 0
 
 
@@ -36,6 +38,8 @@ def saved_states(path: str) -> list[tuple[str, State]]:
     """The states in a file, each with where in it it was found."""
     if not (found := [(where, check_format(state)) for where, state in _states(_load(path), "")]):
         raise UsageError(f"{path} holds no feedline state. Save what loader.state_dict() returns.")
+    for _, state in found:
+        check_contents(state)
     return found
 
 
@@ -80,11 +84,12 @@ def _describe(where: str, state: State) -> dict[str, Any]:
         "version": state["feedline"],
         "seed": state["seed"],
         "epoch": state["epoch"],
-        "items": state["position"]["count"] if state["position"] else 0,
+        "items": items_given(state),
         "skips": state["skips"],
         **{name: layout[name] for name in ("rank", "world_size", "lanes")},
         "bytes": len(json.dumps(state)),
         "stages": state["plan"],
+        **{name: state[name] for name in ("sources", "changes") if name in state},
     }
 
 
@@ -97,15 +102,26 @@ def _text(state: dict[str, Any]) -> str:
         for stage in state["stages"]
     ]
     lines = [
-        printable(
-            f"State{state['at'] and ' at ' + state['at']}: format {state['version']}, {size(state['bytes'])} as JSON."
-        ),
+        f"State{state['at'] and ' at ' + state['at']}: format {state['version']}, {size(state['bytes'])} as JSON.",
         f"Epoch {state['epoch']}, {position}. Seed {state['seed']}. {counted(state['skips'], 'error')} skipped so far.",
         f"Saved by rank {state['rank']} of {state['world_size']}, with {counted(lanes, 'lane')}.",
-        *([f"With the states of all ranks merged, it resumes on a world size of {sizes}."] if lanes > 1 else []),
-        "",
+        *[f"With the states of all ranks merged, it resumes on any world size; on {sizes} with no extra reading."]
+        * (lanes > 1),
+        *map(_change, state.get("changes", ())),
+    ]
+    sources = [
+        (name, f"{counts['items']:,}", f"{counts['size']:,}", f"{counts['passes']:,.3f}")
+        for name, counts in state.get("sources", {}).items()
+    ]
+    parts = [
+        "\n".join(map(printable, lines)),
+        *([table([("source", "items", "size", "passes"), *sources])] if sources else []),
         "It loads into a pipeline with these stages and arguments. Maps, workers and prefetching may differ.",
-        "",
         table([("stage", "arguments"), *stages]),
     ]
-    return "\n".join(lines)
+    return "\n\n".join(parts)
+
+
+def _change(change: dict[str, Any]) -> str:
+    repeats = "".join(f" Up to {count:,} {what} came twice." for what, count in change["repeats"].items())
+    return f"Changed after item {change['at']:,} of epoch {change['epoch']}: {' '.join(change['changed'])}{repeats}"

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from feedline.core import checks
 from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
-from feedline.core.context import Resources, RunState
 from feedline.core.errors import StateError, WorkerError
+from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Stage, walk
 from feedline.io.indexing.records import IndexedRead
 from feedline.loader.meter import Meter
@@ -20,23 +20,22 @@ from feedline.pipe.base import exact_length, pipe_of, stage_of
 from feedline.run import state as states
 from feedline.run.changes.comparing import compare
 from feedline.run.changes.loading import changed_state
-from feedline.run.compile import Compiled, compile_plan
+from feedline.run.compile import WORKER_PREFETCH, Compiled, compile_plan
 from feedline.run.driver import Driver, Run
+from feedline.run.hosting.lane import HostedLane
 from feedline.run.lanes import Layout, Uneven
 from feedline.run.lanes.merge import without_totals
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.ranks.place import warn_if_one_of_many_jax_processes
 from feedline.run.source_totals import has_mix
 from feedline.run.state_format import State, after_epoch, check_contents, check_format, sealed, taking_apart
-from feedline.workers.placement import DEFAULT_MAX_BYTES, StartMethod, loader_pool
+from feedline.workers.placement import MaxBytes, StartMethod, loader_pool
 
 if TYPE_CHECKING:
     from feedline.pipe import Pipe
     from feedline.workers.pool import PoolSpec
 
 T_co = TypeVar("T_co", covariant=True)
-
-WORKER_PREFETCH = BufferSpec(16, max_bytes=64 * 2**20)
 
 
 class Loader(Generic[T_co]):
@@ -52,7 +51,7 @@ class Loader(Generic[T_co]):
     ([[2, 3], [4, 5]], 1)
 
     Args:
-        workers: Processes for the maps and filters, `"auto"`, or `feedline.ray.RayWorkers`. They change only the speed.
+        workers: A number of processes, `"auto"`, or `feedline.ray.RayWorkers`. They change only the speed.
         seed: Defaults to 0, or to the seed of a loaded state.
         prefetch: How far a thread reads ahead of the consumer: items, a `BufferSpec`, `None` for no limit, or 0 for no
             thread. The default is 16 items within 64 MiB with workers, and 0 without.
@@ -64,7 +63,8 @@ class Loader(Generic[T_co]):
         lanes: The number of parts that the data is split into. A world size that divides it reads nothing twice.
         uneven: What to do when lanes end unevenly: `"drop"`, `"pad"` or `"keep"`.
         start_method: `"fork"` serves datasets that cannot be pickled.
-        max_bytes: The most data on its way to and from the workers. One item or batch always passes, whatever its size.
+        max_bytes: The most data on its way to and from the workers: by default 256 MiB for each, or `None` for no
+            limit. One item or batch always passes, whatever its size.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Loader(Generic[T_co]):
         lanes: int | None = None,
         uneven: Uneven = "drop",
         start_method: StartMethod = "spawn",
-        max_bytes: int = DEFAULT_MAX_BYTES,
+        max_bytes: MaxBytes = "auto",
     ) -> None:
         self._stage = stage_of("pipe", pipe)
         self._options = {name: value for name, value in locals().items() if name not in ("self", "pipe")}
@@ -102,7 +102,7 @@ class Loader(Generic[T_co]):
             warn_if_one_of_many_jax_processes()
         self._warned_of_sharing = False
         self._warn_of_sharing()
-        pooled = any(isinstance(stage, FusedMap) for stage in walk(self._compiled.root))
+        pooled = any(isinstance(stage, FusedMap | HostedLane) for stage in walk(self._compiled.root))
         if timeout is not None and not pooled and self._compiled.layout.world_size == 1:
             warnings.warn("timeout has no effect here: it applies to functions on workers or in pools.", stacklevel=2)
         self._plan = states.describe(self._compiled.named)

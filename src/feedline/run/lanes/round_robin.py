@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -72,6 +72,34 @@ class LaneRoundRobin(Unary):
         return Cursor(own.every_slot(), own.mark, own.skip_slots, trace=own.trace)
 
 
+class _LanePositions(Mapping[str, Any]):
+    """The lanes' positions at one mark: an earlier copy of them all, and the first `length` entries of a log.
+
+    Marks share the copy and the log, so that taking one does not cost more with more lanes.
+    """
+
+    __slots__ = ("_copy", "_length", "_log")
+
+    def __init__(self, copy: dict[str, Any], log: list[tuple[str, Position]]) -> None:
+        self._copy, self._log, self._length = copy, log, len(log)
+
+    def __getitem__(self, lane: str) -> Any:
+        logged = (self._log[at] for at in reversed(range(self._length)))
+        return next((position for name, position in logged if name == lane), self._copy[lane])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._copy)
+
+    def __len__(self) -> int:
+        return len(self._copy)
+
+    def items(self) -> Any:
+        return (self._copy | dict(self._log[: self._length])).items()
+
+    def values(self) -> Any:
+        return dict(self.items()).values()
+
+
 class _OwnLanes:
     def __init__(self, stage: LaneRoundRobin, ctx: Context, mark: Any) -> None:
         self._run, self._slots = ctx.run, stage.slots
@@ -81,9 +109,11 @@ class _OwnLanes:
         self._skips_errors = anywhere(Trait.SKIPS_ERRORS, stage.source)
         self._live: dict[int, Stream] = {}
         self._positions: dict[str, Position | str] = {}
+        self._log: list[tuple[str, Position]] = []
+        """The positions that are newer than `_positions`."""
         self._last: Stream | None = None
         self._moved: dict[int, Stream] = {}
-        """The lanes whose entries in `_positions` are out of date."""
+        """The lanes that have moved since the last mark."""
         for lane in self._slots.lanes_of(self._turn):
             saved = None if mark is None else mark["lanes"][str(lane)]
             self._positions[str(lane)] = ENDED
@@ -94,8 +124,10 @@ class _OwnLanes:
     def mark(self) -> dict[str, Any]:
         while self._moved:
             lane, stream = self._moved.popitem()
-            self._positions[str(lane)] = stream.position()
-        mark = {"turn": self._turn, "lanes": self._positions.copy()}
+            self._log.append((str(lane), stream.position()))
+        if len(self._log) >= len(self._positions) + 8:
+            self._positions, self._log = self._positions | dict(self._log), []
+        mark = {"turn": self._turn, "lanes": _LanePositions(self._positions, self._log)}
         return mark | {"taken": self._taken} if self._taken else mark
 
     def trace(self) -> Trace | None:

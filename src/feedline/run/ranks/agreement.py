@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import queue
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.core.buffers import BufferSpec, size_of
+from feedline.core.buffers import BufferSpec
 from feedline.core.errors import FeedlineError
-from feedline.core.events import reading
+from feedline.core.events import demanded as consumer_waits
 from feedline.core.marks import Position
-from feedline.core.read_ahead import ReadAheadChunk, may_read_ahead
+from feedline.core.read_ahead import ReadAheadChunk
+from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 from feedline.run.ranks.channel import NEVER, Answer, Call, RankChannel
@@ -87,10 +87,11 @@ class Agreement:
 
     def __init__(self, stream: Stream, rule: Rule, survey: Callable[[Position], Survey], peers: Peers | None) -> None:
         self._input, self._rule, self._survey, self._peers = stream, rule, survey, peers
-        self._held: deque[tuple[ReadAheadChunk, int]] = deque()
-        self._nbytes = 0
+        self._held: ReadAheadQueue[QueuedChunk] = ReadAheadQueue()
+        """One chunk for each step."""
         self._front = stream.position()
-        self._reached = self._front, stream.trace()
+        self._trace_at_front = stream.trace()
+        """For as long as the consumer has had no item from the queue."""
         self._last: ReadAheadChunk | None = None
         """The input's end or its error, which comes after the held items."""
         self.at = survey(self._front).read
@@ -108,24 +109,24 @@ class Agreement:
             self._call = channel.call(len(self._report()))
 
     def position(self) -> Position:
-        return self._reached[0]
+        return self._held.position() or self._front
 
     def trace(self) -> Trace:
-        return self._reached[1]
+        return self._held.trace() or self._trace_at_front
 
     def items(self) -> Iterator[Any]:
         while self._may_step():
-            yield self._release().items.pop()
+            yield self._release()
 
     def skip(self, n: int) -> int:
         """Pass over up to `n` steps of an endless input."""
-        start, rest = self.at, n - len(self._held)
-        while self._held and self.at < start + n * self._rule.world_size:
+        start, rest = self.at, n - self._held.size
+        while self._held.size and self.at < start + n * self._rule.world_size:
             self._release()
         if rest > 0 and self._last is None:
             self._input.skip(rest)
             self._front = self._input.position()
-            self._reached = self._front, self._input.trace()
+            self._held.current, self._trace_at_front = None, self._input.trace()
         self.at = start + (n - 1) * self._rule.world_size
         self._may_step()
         self.at += self._rule.world_size
@@ -133,8 +134,8 @@ class Agreement:
 
     def rest(self) -> Iterator[Any]:
         """After the end, the items that were not handed on, up to any error."""
-        while self._held or self._read(demanded=False):
-            yield self._held.popleft()[0].items.pop()
+        while self._held.size or self._read(demanded=False):
+            yield self._held.pop().values[0]
 
     def total(self, tally: int) -> int:
         """After the end, the sum of all ranks' tallies, or this rank's alone if the others are not there yet."""
@@ -154,25 +155,21 @@ class Agreement:
         self.interrupt()
         self._held.clear()
 
-    def _release(self) -> ReadAheadChunk:
-        chunk, size = self._held.popleft()
-        self._nbytes -= size
-        chunk.reach(0)
-        assert chunk.after is not None
-        self._reached = chunk.after, chunk.traces[0]
+    def _release(self) -> Any:
+        item = next(self._held.run())
+        self._held.pop()
         self.at += self._rule.world_size
-        return chunk
+        return item
 
     def _read(self, *, demanded: bool) -> bool:
         if self._last is not None:
             return False
-        chunk = ReadAheadChunk(self._input, 1, demanded=demanded)
+        max_bytes = None if self._peers is None else self._peers.lookahead.max_bytes
+        chunk = ReadAheadChunk(self._input, 1, demanded=demanded, max_bytes=max_bytes)
         if chunk.after is None:
             self._last = chunk
             return False
-        size = size_of(chunk.items) if self._peers is not None and self._peers.lookahead.max_bytes else 0
-        self._held.append((chunk, size))
-        self._nbytes += size
+        self._held.append(QueuedChunk.as_read(chunk, self._front))
         self._front, self._congested = chunk.after, chunk.congested
         return True
 
@@ -196,12 +193,13 @@ class Agreement:
         most = (spec.buffer_size or sys.maxsize) + rule.lanes // rule.world_size
         # Two for each item handed on: the lead builds up without holding up any one step.
         for _ in range(2):
-            full = len(held) >= most or self._nbytes >= (spec.max_bytes or sys.maxsize)
-            if full or self._congested or not may_read_ahead(self._input) or not self._read(demanded=False):
+            full = held.size >= most or held.nbytes >= (spec.max_bytes or sys.maxsize)
+            allowed = not self._congested and self._input.ctx.run.replay.allows_read_ahead
+            if full or not allowed or not self._read(demanded=False):
                 break
-        if self._asked or self._failure or self._hung_up or rule.steps(self.at, self._stop) > (len(held) + 1) // 2:
+        if self._asked or self._failure or self._hung_up or rule.steps(self.at, self._stop) > (held.size + 1) // 2:
             return
-        if self._last is not None or rule.verdict(Survey(self.at + len(held) * rule.world_size))[0] > self._stop:
+        if self._last is not None or rule.verdict(Survey(self.at + held.size * rule.world_size))[0] > self._stop:
             self._ask()
 
     def _read_enough(self) -> None:
@@ -213,7 +211,7 @@ class Agreement:
             if final or stop > self.at:
                 return
             for _ in range(1 if rule.pad else rule.steps(survey.read, (survey.read // rule.lanes + 1) * rule.lanes)):
-                self._read(demanded=not reading.ahead)
+                self._read(demanded=consumer_waits())
 
     def _own_survey(self) -> Survey:
         read, gap, longest = self._survey(self._front)
