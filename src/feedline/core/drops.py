@@ -8,15 +8,19 @@ records were held, without the old function.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.bitmaps import NO, YES, pack_flags, unpack_flags
+from feedline.core.lineage import Lineage, Runs
 from feedline.core.marks import Deferred
+from feedline.core.origins import Origin, unknown
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
     from feedline.core.stage import Stage
+    from feedline.core.stream import Stream
 
 _PAGE = 4096
 _MOST_SAVED = 2**26
@@ -54,6 +58,33 @@ class _Page:
         return flags
 
 
+class _Kept(Runs[_Page]):
+    """A filter's lineage. An entry's outputs are the inputs that were not dropped, from the start of its page on."""
+
+    def __init__(self, stream: Stream, first: _Page) -> None:
+        super().__init__(spare=4)
+        self._input, self._first = self.reads(stream), [first]
+
+    def begin(self, count: Callable[[], int]) -> None:
+        super().begin(count)
+        self.add(self._first.pop())
+
+    def origins(self, output: int) -> list[Origin]:
+        firsts, pages = self._log
+        if (at := bisect_right(firsts, output) - 1) < 0:
+            return unknown()
+        counted, stop = 0, output - firsts[at] + 1
+        while counted < stop:
+            counted, stop = stop, stop + pages[at].flags.count(YES, counted, stop)
+        return self._input.origins(pages[at].start + stop - 1)
+
+    def needs(self, source: Lineage) -> int:
+        wanted = self.wanted()
+        firsts, pages = self._log
+        at = max(0, bisect_right(firsts, wanted) - 1)
+        return pages[at].start + max(0, wanted - firsts[at])
+
+
 class DropLog:
     """Opens a filter's input. Call `drop` when the item last taken from it goes no further."""
 
@@ -62,6 +93,7 @@ class DropLog:
         self.input = ctx.open(source, position)
         self._ctx, self._count = ctx, self.input.count
         self._page = first = _Page(0 if position is None else int(position["count"]))
+        self.lineage = _Kept(self.input, first)
         if expected:
             ctx.on_restore(lambda: self._check_after_replay(first, expected))
 
@@ -69,6 +101,7 @@ class DropLog:
         index, page = self._count() - 1, self._page
         if index >= page.start + _PAGE:
             page.later = self._page = page = _Page(index)
+            self.lineage.add(page)
         page.flags[index - page.start] = YES
 
     def mark(self) -> dict[str, Any]:

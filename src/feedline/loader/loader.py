@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 from feedline.core import checks
 from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
 from feedline.core.errors import StateError, WorkerError
+from feedline.core.origins import Origin
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Stage, walk
 from feedline.io.indexing.records import IndexedRead
@@ -25,6 +26,7 @@ from feedline.run.driver import Driver, Run
 from feedline.run.hosting.lane import HostedLane
 from feedline.run.lanes import Layout, Uneven
 from feedline.run.lanes.merge import without_totals
+from feedline.run.origins.finder import OriginFinder
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.ranks.place import warn_if_one_of_many_jax_processes
 from feedline.run.source_totals import has_mix
@@ -114,6 +116,7 @@ class Loader(Generic[T_co]):
         """Where the next pass starts. With `None`, `_driver` says where the loader stands."""
         self._has_mix = has_mix(self._start)
         self._driver: Driver | None = None
+        self._origins = OriginFinder(self._stage)
         self._run: weakref.ref[Run[T_co]] | None = None
         self._advanced: tuple[Run[T_co], int] | None = None
         """A run that `advance` has moved, and its count then. The next `iter` takes it up if it has not been read."""
@@ -231,6 +234,19 @@ class Loader(Generic[T_co]):
             self._advanced = run, driver.count
             if left and driver.count == 0:
                 raise ValueError(f"advance({n}) has {left:,} items to go, but epoch {driver.run.epoch} is empty.")
+
+    def origins(self) -> list[Origin]:
+        """The source records of the item that was last handed over, or last passed by `advance`, in their order in it.
+
+        Nothing has to be switched on, and the pass goes on undisturbed. Call it on the thread that reads the loader.
+
+        >>> loader = fl.Loader(fl.items("abcde").shuffle().batch(2))
+        >>> next(iter(loader))
+        ['e', 'a']
+        >>> [(origin.index, origin.read()) for origin in loader.origins()]
+        [(4, 'e'), (0, 'a')]
+        """
+        return self._origins.of_last_item(self._driver)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last item handed over, as small, plain JSON. Safe at any time and on any thread."""

@@ -15,6 +15,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from feedline.core.context import Context, RunState
 from feedline.core.errors import FeedlineError
+from feedline.core.lineage import Lineage
 from feedline.core.marks import Position
 from feedline.core.stream import Stream
 from feedline.run import state as states
@@ -53,6 +54,8 @@ class Driver:
         """The thread that took the last mark."""
         self._reading: Callable[[], bool] = bool
         """Whether the stages are at work."""
+        self._earlier: Position | None = None
+        """The position that was taken before that one."""
         self.count: int = start["position"]["count"] if start["position"] else 0
         """Items handed over or advanced past in this epoch, those before a restore included."""
         self._passed_over = self.count
@@ -67,6 +70,16 @@ class Driver:
     def handed(self) -> int:
         """The number of items that this run has handed over."""
         return self.count - self._passed_over
+
+    @property
+    def moved(self) -> bool:
+        """Whether this run has handed over, or advanced past, any item."""
+        return self.count > (self._start["position"] or {"count": 0})["count"]
+
+    @property
+    def lineage(self) -> Lineage | None:
+        """The lineage of the run's items, while it is open."""
+        return None if self._root is None else self._root.lineage
 
     @property
     def resumed_and_unread(self) -> bool:
@@ -98,10 +111,15 @@ class Driver:
         if position is None or count <= position.count:
             return position
         if root is not None and self._reader == get_ident() and not self._reading() and self.failure is None:
-            self._position = position = root.position()
+            self._earlier, self._position = position, (position := root.position())
         return position.at(count)
 
-    def _open(self) -> Stream:
+    def state_before_last(self) -> State:
+        """A state from shortly before the last item."""
+        earlier = [at for at in (self._position, self._earlier) if at is not None and at.count < self.count]
+        return states.at_position(self._start, self.run, earlier[0]) if earlier else copy.deepcopy(self._start)
+
+    def open(self) -> Stream:
         if self._root is None:
             restores = self._ctx.postpone_restores()
             root = self._ctx.open(self.compiled.root, self._start["position"])
@@ -120,7 +138,7 @@ class Driver:
         try:
             yield  # Entered at once, so that dropping a run that was never read still cleans up.
             began, step = perf_counter(), 0.0
-            root = self._open()
+            root = self.open()
             items, spacing = root.items, 1
             most = 1 if self.compiled.layout.exact or self.run.marks_every_item else _MOST_BETWEEN_MARKS
             while not self.closed and (item := next(items, _END)) is not _END:
@@ -130,8 +148,10 @@ class Driver:
                 spacing, began = max(1, min(fit, 2 * spacing, most)), now
                 if self.on_mark is not None:
                     self.on_mark(self)
+                self._earlier = self._position
                 self._position, self.count, self._reader = position, position.count, get_ident()
-                self.run.trim_journals(position)
+                if self._earlier is not None:
+                    self.run.trim_journals(self._earlier)
                 yield item
                 step = perf_counter() - now
                 for item in islice(items, spacing - 1):
@@ -159,8 +179,10 @@ class Driver:
             self.refuse()
         self._reader = None
         try:
-            root = self._open()
-            done = root.skip(n)
+            root = self.open()
+            if (done := root.skip(n - 1)) == n - 1:
+                self._earlier = root.position()
+                done += root.skip(1)
             position = root.position()
         except BaseException as error:
             self.failure = error

@@ -42,6 +42,7 @@ class Trials:
         """All that the block reads counts as a replay, so a mix has its old weights and filters are checked."""
         journals = {site.lane: copy.deepcopy(self.journals.get(site.lane, {}))}
         run = RunState(self._seed, self.epoch, self.resources, journals=journals, observer=observer)
+        run.shared["strict replay"] = True  # Asks for checks that a function which draws at random would fail.
         ctx = Context(run, stage, *site, self.lanes)
         try:
             restores = ctx.postpone_restores()

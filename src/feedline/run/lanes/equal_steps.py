@@ -194,9 +194,7 @@ class _Epoch:
         padding = Padding(self._ctx, self._round_robin)
         for item in steps.items():
             if item is ABSENT:
-                mark = steps.position().mark
-                rounds, lane = divmod(mark["turn"] - self._rule.world_size, self._rule.lanes)
-                yield padding.get(lane, rounds - mark["lanes"][str(lane)].count), True
+                yield padding.fill(steps.position()), True
             else:
                 yield item, False
             del item

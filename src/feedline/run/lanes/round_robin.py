@@ -9,6 +9,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.events import Effect, effects_into, report
+from feedline.core.lineage import Picks
 from feedline.core.marks import Position
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary, anywhere
 from feedline.core.stream import Cursor, Stream
@@ -68,8 +69,8 @@ class LaneRoundRobin(Unary):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         own = _OwnLanes(self, ctx, mark)
         if self.keep:
-            return Cursor(own.kept(), own.mark, own.skip_kept, trace=own.trace)
-        return Cursor(own.every_slot(), own.mark, own.skip_slots, trace=own.trace)
+            return Cursor(own.kept(), own.mark, own.skip_kept, own.trace, own.lineage)
+        return Cursor(own.every_slot(), own.mark, own.skip_slots, own.trace, own.lineage)
 
 
 class _LanePositions(Mapping[str, Any]):
@@ -112,6 +113,7 @@ class _OwnLanes:
         self._log: list[tuple[str, Position]] = []
         """The positions that are newer than `_positions`."""
         self._last: Stream | None = None
+        self.lineage = Picks()
         self._moved: dict[int, Stream] = {}
         """The lanes that have moved since the last mark."""
         for lane in self._slots.lanes_of(self._turn):
@@ -149,6 +151,10 @@ class _OwnLanes:
             elif not self._pass_over_others(stream, others + 1):
                 del self._live[lane]
         self._turn += self._stride
+        if stream is None or item is ABSENT:
+            self.lineage.lose()
+        else:
+            self.lineage.repeat(stream)
         return item
 
     def _pass_over_others(self, stream: Stream, n: int) -> bool:
