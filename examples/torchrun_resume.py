@@ -1,8 +1,8 @@
-"""Train on 2 ranks, get killed in mid-epoch, and resume on 1 rank and on 4 with the very same batches.
+"""Train on 2 ranks, get killed in mid-epoch, and resume on 3 with the very same batches.
 
     python examples/torchrun_resume.py
 
-That starts this file under torchrun four times, with gloo on loopback. `train` is the part to copy.
+That starts this file under torchrun three times, with gloo on loopback. `train` is the part to copy.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import numpy as np
 
 import feedline as fl
 
-LANES = 4  # The job can run on 1, 2 or 4 ranks.
+BATCHES_PER_UPDATE = 6
 EPOCHS = 2
 SAVE_EVERY = 5
 KILL_AT = 17
@@ -56,23 +56,27 @@ def train(data, out, kill_at):
     # The filter hides the length, so the ranks agree among themselves on where each epoch ends.
     rows = fl.read_jsonl(fl.files(f"{data}/points-*.jsonl").shuffle()).filter(lambda row: row["inside"] is not None)
     pipe = rows.shuffle(buffer_size=100).random_map(jitter).batch(16).collate(to="torch")
-    loader = fl.Loader(pipe, seed=0, lanes=LANES)
+    loader = fl.Loader(pipe, seed=0)
 
     checkpoint = {"network": network, "data": LoaderState(loader), "step": 0}
     # The metadata is written last, so a checkpoint that has it is whole.
     if saved := sorted(out.glob("step-*/.metadata")):
         dcp.load(checkpoint, checkpoint_id=saved[-1].parent)
 
-    # One update takes one batch from each lane, so it sees the same rows on any number of ranks.
-    accumulate = LANES // dist.get_world_size()
+    # An update takes as many batches on any number of ranks, so it sees the same rows.
+    accumulate = BATCHES_PER_UPDATE // dist.get_world_size()
     with open(out / f"batches-{dist.get_rank()}-of-{dist.get_world_size()}.jsonl", "a", buffering=1) as log:
         for _ in range(loader.epoch, EPOCHS):
-            for number, batch in enumerate(loader, 1):
+            optimizer.zero_grad()  # The last epoch may have ended in the middle of an update.
+            trained_on = []
+            for batch in loader:
                 loss = torch.nn.functional.cross_entropy(model(batch["point"]), batch["inside"])
                 (loss / accumulate).backward()
-                print(json.dumps([checkpoint["step"], batch["id"].tolist(), batch["point"].tolist()]), file=log)
-                if number % accumulate:
+                trained_on.append(json.dumps([checkpoint["step"], batch["id"].tolist(), batch["point"].tolist()]))
+                if len(trained_on) < accumulate:
                     continue
+                print(*trained_on, sep="\n", file=log)
+                trained_on.clear()
                 optimizer.step()
                 optimizer.zero_grad()
                 checkpoint["step"] += 1
@@ -115,15 +119,15 @@ def show(folder):
     kept = [batch for batch in batches(folder / "killed", 2) if batch[0] < saved_at]
     print(f"Killed on 2 ranks at step {KILL_AT}. The last checkpoint covers {len(kept)} batches.", flush=True)
 
-    for ranks in (1, 4):
-        out = Path(shutil.copytree(folder / "killed", folder / f"resumed-on-{ranks}"))
-        torchrun(ranks, folder, out)
-        rest = batches(out, ranks)
-        if kept + rest != unbroken:
-            sys.exit(f"Resumed on {ranks}: the batches differ from the unbroken run's.")
-        # The sums of gradients are taken in another order, so the weights agree only up to rounding.
-        drift = np.abs(np.load(out / "weights.npy") - np.load(folder / "unbroken" / "weights.npy")).max()
-        print(f"Resumed on {ranks}: {len(rest)} more, equal to the unbroken run's. Weights differ by {drift:.0e}.")
+    # The job began with 2 lanes, one for each rank. The 3 ranks find that in the checkpoint, and share them.
+    out = Path(shutil.copytree(folder / "killed", folder / "resumed"))
+    torchrun(3, folder, out)
+    rest = batches(out, 3)
+    if kept + rest != unbroken:
+        sys.exit("Resumed on 3: the batches differ from the unbroken run's.")
+    # The sums of gradients are taken in another order, so the weights agree only up to rounding.
+    drift = np.abs(np.load(out / "weights.npy") - np.load(folder / "unbroken" / "weights.npy")).max()
+    print(f"Resumed on 3: {len(rest)} more, equal to the unbroken run's. Weights differ by {drift:.0e}.")
 
 
 if __name__ == "__main__":

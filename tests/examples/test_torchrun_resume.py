@@ -16,16 +16,15 @@ def in_turn(folder, ranks):
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-def test_a_job_killed_on_two_ranks_resumes_on_one_and_on_four_with_the_unbroken_batches(tmp_path):
+def test_a_job_killed_on_two_ranks_resumes_on_three_with_the_unbroken_batches(tmp_path):
     out = tmp_path / "out"
     done = subprocess.run([sys.executable, EXAMPLE, "--keep", out], capture_output=True, text=True, timeout=390)
     assert done.returncode == 0, done.stderr
     assert not (out / "killed" / "weights.npy").exists()
 
     unbroken = in_turn(out / "unbroken", 2)
-    first_epoch = [number for _, numbers, _ in unbroken[: len(unbroken) // 2 - 4] for number in numbers]
-    assert len(set(first_epoch)) == len(first_epoch) > 1900
-    for ranks in (1, 4):
-        resumed = out / f"resumed-on-{ranks}"
-        assert in_turn(resumed, ranks) == unbroken[15 * 4 :]
-        assert np.allclose(np.load(resumed / "weights.npy"), np.load(out / "unbroken" / "weights.npy"), atol=1e-3)
+    first_epoch = [number for _, numbers, _ in unbroken[: len(unbroken) // 2 - 6] for number in numbers]
+    assert len(set(first_epoch)) == len(first_epoch) > 1800
+    assert in_turn(out / "resumed", 3) == unbroken[15 * 6 :]
+    weights = [np.load(out / name / "weights.npy") for name in ("resumed", "unbroken")]
+    assert np.allclose(*weights, atol=1e-3)

@@ -1,0 +1,272 @@
+import json
+import logging
+import threading
+from itertools import islice
+
+import pytest
+
+import feedline as fl
+from tests.resuming import streamed
+from tests.run.lanes.test_order import in_turn, merged, ranks_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:uneven=", "ignore:A world size of")
+
+NUMBERS = streamed(range(200))
+
+
+def saved(pipe, steps, **options):
+    with fl.Loader(pipe, **options) as loader:
+        return list(islice(loader, steps)), json.loads(json.dumps(loader.state_dict()))
+
+
+def changed(pipe, state, **options):
+    loader = fl.Loader(pipe, **options)
+    loader.load_state_dict(state, allow_changes=True)
+    return loader
+
+
+def job(pipe, world_size, state, **options):
+    return [changed(pipe, state, rank=rank, world_size=world_size, **options) for rank in range(world_size)]
+
+
+def flat(batches):
+    return [item for batch in batches for item in batch]
+
+
+def documents(copies):
+    return fl.items(range(10000)).map(lambda n: [n] * copies).pack(16)
+
+
+def write(folder, numbers):
+    for number in numbers:
+        (folder / f"{number:02}.jsonl").write_text("".join(f"{n}\n" for n in range(20 * number, 20 * number + 20)))
+
+
+ALLOWED = {
+    "batch": (NUMBERS.batch(2), NUMBERS.batch(3)),
+    "shuffle": (NUMBERS.shuffle(buffer_size=9), NUMBERS.shuffle(buffer_size=4)),
+    "filter added": (NUMBERS.batch(2), NUMBERS.filter(lambda n: n % 2).batch(2)),
+    "filter removed": (NUMBERS.filter(lambda n: n % 2), NUMBERS),
+    "filter changed": tuple(NUMBERS.filter(lambda n, k=k: n % 3 != k).shuffle(buffer_size=9) for k in (0, 1)),
+    "tokenizer": (documents(7), documents(9)),
+    "length": tuple(NUMBERS.map(lambda n: [n] * 3).pack(length) for length in (8, 16)),
+}
+
+
+@pytest.mark.parametrize("name", ALLOWED)
+def test_without_the_option_each_change_is_an_error_that_names_it(name):
+    before, after = ALLOWED[name]
+    loader = fl.Loader(after)
+
+    def resume():
+        loader.load_state_dict(saved(before, 5)[1])
+        next(iter(loader))
+
+    with pytest.raises(fl.StateError, match="allow_changes=True"):
+        resume()
+
+
+@pytest.mark.parametrize("name", ALLOWED)
+def test_the_option_changes_nothing_where_nothing_has_changed(name):
+    pipe = ALLOWED[name][0].map(repr)
+    seen, state = saved(pipe, 5)
+    loader = changed(pipe, state)
+    assert seen + list(islice(loader, 20)) == list(islice(pipe, 25))
+    assert "changes" not in loader.state_dict()
+
+
+@pytest.mark.parametrize("copies", [5, 12])
+def test_another_tokenizer_goes_on_at_the_next_document(copies):
+    loader = fl.Loader(documents(copies))
+    loader.load_state_dict(saved(documents(10), 50)[1])
+    assert next(iter(loader))["tokens"][0] == 80
+
+
+def test_a_state_from_another_thread_never_goes_on_at_another_document():
+    loader, states = fl.Loader(documents(10)), []
+    run = iter(loader)
+    list(islice(run, 50))
+    thread = threading.Thread(target=lambda: states.append(loader.state_dict()))
+    thread.start()
+    thread.join()
+    resumed = fl.Loader(documents(12))
+    resumed.load_state_dict(states[0])
+    assert next(iter(resumed))["tokens"][0] == 80
+
+
+def test_a_cut_document_comes_again_whole_and_the_load_says_so(caplog):
+    with caplog.at_level(logging.WARNING, "feedline"):
+        loader = changed(documents(4), saved(documents(7), 1)[1])
+    assert next(iter(loader))["tokens"].tolist() == [2] * 4 + [3] * 4 + [4] * 4 + [5] * 4
+    assert "At most these can come twice: 1 sequences cut by pack(16)" in caplog.text
+
+
+def test_a_blocklist_applies_to_the_records_that_wait_in_the_buffer():
+    def pipe(blocked):
+        return NUMBERS.filter(lambda n: n not in blocked).shuffle(buffer_size=30)
+
+    seen, state = saved(pipe({3}), 10)
+    blocked = {3, *(n for n in range(40) if n not in seen and n % 2)}
+    assert sorted(seen + list(changed(pipe(blocked), state))) == [n for n in range(200) if n not in blocked]
+
+
+@pytest.mark.parametrize("merge", [True, False])
+def test_ranks_with_a_known_length_end_a_changed_epoch_together_without_talking(merge):
+    items = fl.items(range(100)).shuffle()
+    loaders = ranks_of(items.batch(4), 2, lanes=4, uneven="pad")
+    seen = in_turn(loaders, 3)
+    for size, steps in [(7, 1), (2, None)]:
+        states = [merged(loaders)] * 2 if merge else [loader.state_dict() for loader in loaders]
+        loaders = [changed(items.batch(size), states[r], rank=r, world_size=2, uneven="pad") for r in range(2)]
+        lengths = [len(loader) for loader in loaders]
+        seen += in_turn(loaders, steps)
+    assert sorted(flat(batch for batch, padding in seen if not padding)) == list(range(100))
+    assert lengths == [len(seen) // 2] * 2
+    assert in_turn(loaders) == in_turn(ranks_of(items.batch(2), 2, fresh_at_epoch(items.batch(2), 1), uneven="pad"))
+
+
+def fresh_at_epoch(pipe, epoch):
+    loader = fl.Loader(pipe, lanes=4, uneven="pad")
+    loader.set_epoch(epoch)
+    return loader.state_dict()
+
+
+def test_the_state_keeps_its_changes_through_merges_and_epochs():
+    loaders = ranks_of(NUMBERS.batch(2), 2, uneven="keep")
+    in_turn(loaders, 3)
+    loaders = job(NUMBERS.batch(5), 3, merged(loaders), uneven="keep")
+    in_turn(loaders)
+    (change,) = merged(loaders)["changes"]
+    assert (merged(loaders)["epoch"], change["epoch"], change["at"], change["repeats"]) == (1, 0, 6, {})
+    assert "n=5, but the state was saved with n=2" in change["changed"][0]
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("cycled", ["records", "paths"])
+def test_files_join_an_endless_pipe_and_each_pass_stays_whole(cycled, lanes, tmp_path):
+    def pipe():
+        paths = fl.files(tmp_path / "*.jsonl").shuffle()
+        records = fl.read_jsonl(paths).cycle() if cycled == "records" else fl.read_jsonl(paths.cycle())
+        return records.shuffle(buffer_size=2)
+
+    write(tmp_path, range(3))
+    seen, state = saved(pipe(), 72, lanes=lanes)
+    write(tmp_path, range(3, 6))
+    more, state = saved_again(changed(pipe(), state), 30)
+    loader = fl.Loader(pipe())
+    loader.load_state_dict(state)
+    seen += more + list(islice(loader, 500))
+    # The first pass had only the old files, and the shuffle holds a few records back.
+    counts = [seen.count(n) - (n < 60) for n in range(120)]
+    assert max(counts) - min(counts) <= 1 or (cycled == "paths" and max(counts) - min(counts) <= 2)
+    assert set(seen[:320]) == set(range(120))
+
+
+def saved_again(loader, steps):
+    return list(islice(loader, steps)), loader.state_dict()
+
+
+def test_added_files_are_read_with_the_others_in_the_next_epoch(tmp_path):
+    def pipe():
+        return fl.read_jsonl(fl.files(tmp_path / "*.jsonl").shuffle())
+
+    write(tmp_path, range(3))
+    seen, state = saved(pipe(), 30)
+    write(tmp_path, range(3, 6))
+    loader, fresh = changed(pipe(), state), fl.Loader(pipe())
+    assert sorted(seen + list(loader)) == list(range(120))
+    fresh.set_epoch(1)
+    assert list(loader) == list(fresh)
+
+
+def test_a_file_before_the_end_of_the_listing_is_refused(tmp_path):
+    write(tmp_path, [1, 2])
+    _, state = saved(fl.read_jsonl(tmp_path / "*.jsonl"), 5)
+    write(tmp_path, [0])
+    with pytest.raises(fl.StateError, match="only at the end of the listing"):
+        changed(fl.read_jsonl(tmp_path / "*.jsonl"), state)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        (NUMBERS.batch(2), NUMBERS.batch(2).batch(2), "only filters and the sources of a mix may come and go"),
+        (NUMBERS.batch(2).apply(iter), NUMBERS.batch(3).apply(iter), "cannot give back what it has read"),
+        (fl.items(range(9)), fl.items(range(10)), "decides which items the saved position stands for"),
+        (fl.items(range(9)).shuffle(), fl.items(range(9)).filter(bool).shuffle(), "filter after the shuffle"),
+    ],
+)
+def test_what_cannot_change_says_why_and_changes_nothing(before, after, reason):
+    loader = fl.Loader(after)
+    with pytest.raises(fl.StateError, match=reason):
+        loader.load_state_dict(saved(before, 2)[1], allow_changes=True)
+    assert list(loader) == list(after)
+    assert list(changed(after, saved(before, 0)[1])) == list(after)
+
+
+def test_a_source_that_moves_the_split_of_a_tiny_mix_is_told_so():
+    def pipe(**sizes):
+        return fl.mix({name: fl.items(range(size)) for name, size in sizes.items()}, stop="all_exhausted").cycle()
+
+    _, state = saved(pipe(a=4, b=2), 3, lanes=2)
+    with pytest.raises(fl.StateError, match="changes where the data is split into lanes"):
+        changed(pipe(a=4, b=2, c=3), state)
+
+
+def test_a_change_before_the_split_needs_the_merged_state():
+    def pipe(weight):
+        return fl.mix({"a": fl.items(range(50)), "b": fl.items(range(50, 99))}, {"a": weight, "b": 1}).sharding_filter()
+
+    loaders = ranks_of(pipe(1), 2, uneven="keep")
+    in_turn(loaders, 3)
+    with pytest.raises(fl.StateError, match="merge_states"):
+        changed(pipe(2), loaders[0].state_dict(), rank=0, world_size=2, uneven="keep")
+
+
+@pytest.mark.parametrize("stage", ["header", "skip", "cycle", "bucket_by", "stored"])
+def test_a_change_goes_through_other_stages(stage):
+    def pipe(size):
+        numbers = NUMBERS.shuffle(buffer_size=size, **({"checkpoint": "items"} if stage == "stored" else {}))
+        if stage == "bucket_by":
+            return numbers.bucket_by(lambda n: n % 3, 4, buffer_size=size + 9)
+        after = {"header": numbers.header(200), "skip": NUMBERS.skip(0).shuffle(buffer_size=size).skip(0)}
+        return after.get(stage, numbers.cycle(1) if stage == "cycle" else numbers).batch(3)
+
+    seen, state = saved(pipe(9), 7)
+    assert sorted(flat(seen + list(changed(pipe(4), state)))) == list(range(200))
+
+
+def test_origins_stay_right_after_a_change():
+    items = fl.items(range(1000, 1100))
+    _, state = saved(items.filter(lambda n: n % 5).shuffle(buffer_size=9).batch(2), 7)
+    loader = changed(items.shuffle(buffer_size=4).batch(3), state)
+    for batch in loader:
+        assert [1000 + origin.index for origin in loader.origins()] == batch
+
+
+def test_a_released_state_with_a_changed_filter_repeats_what_it_announces(samples):
+    sample = json.loads((samples / "engine-states-1.json").read_text())["sliding shuffles, lanes=1"]
+    pipe = streamed(range(60)).filter(lambda n: n % 4).shuffle(3).shuffle(fl.BufferSpec(6, max_bytes=32), seed=2)
+    assert sorted(changed(pipe, sample["state"], uneven="keep")) == sorted(n for n in sample["rest"] if n % 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_whole_job_on_workers_changes_and_resumes(lanes, tmp_path):
+    def pipe(blocked, buffer, length):
+        records = fl.read_jsonl(tmp_path / "*.jsonl").map(lambda n: n + 0 // (n % 50), on_error="skip")
+        records = records.filter(lambda n: n % 11 != blocked).shuffle(buffer_size=buffer)
+        return (
+            records.map(lambda n: [n] * 3).pack(length).batch(2).map(lambda rows: [r["tokens"].tolist() for r in rows])
+        )
+
+    write(tmp_path, range(40))
+    seen, state = saved(pipe(1, 50, 8), 20, workers=2, lanes=lanes, uneven="keep")
+    write(tmp_path, range(40, 45))
+    with changed(pipe(2, 20, 16), state, workers=2, uneven="keep") as loader:
+        more, state = saved_again(loader, 3)
+        rest = list(loader := changed(pipe(2, 20, 16), state, uneven="keep"))
+    tokens = flat(flat(seen + more + rest))
+    assert all(tokens.count(n) >= 3 for n in range(900) if n % 50 and n % 11 not in (1, 2))
+    repeats = loader.state_dict()["changes"][0]["repeats"]
+    assert sum(tokens.count(n) > 3 for n in range(1, 900)) <= sum(repeats.values()) * 6
