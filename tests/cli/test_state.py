@@ -20,7 +20,7 @@ def test_it_says_where_a_checkpoint_stands_and_what_it_fits(cli):
     assert lines[1:4] == [
         "Epoch 2, after 11 items. Seed 7. 0 errors skipped so far.",
         "Saved by rank 1 of 2, with 6 lanes.",
-        "With the states of all ranks merged, it resumes on a world size of 1, 2, 3, 6.",
+        "With the states of all ranks merged, it resumes on any world size; on 1, 2, 3, 6 with no extra reading.",
     ]
     assert lines[-3:] == ["items#0    length=600", "shuffle#0  buffer_size=8", "batch#0    n=5, drop_last=False"]
 

@@ -13,11 +13,14 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from feedline.core.context import Context, RunState
+from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.lineage import Lineage
-from feedline.core.marks import Position
+from feedline.core.marks import CheckedPosition, Position
+from feedline.core.run_state import RunState
+from feedline.core.stage import walk
 from feedline.core.stream import Stream
+from feedline.core.traces import Trace
 from feedline.run import state as states
 from feedline.run.compile import Compiled
 from feedline.run.parallel.fusing import start_pools
@@ -29,6 +32,8 @@ T = TypeVar("T")
 _MARK_SECONDS = 400e-6
 """The work between two marks. It drowns a mark's cost, and it is all that a restore has to do again."""
 _MOST_BETWEEN_MARKS = 256
+_GROUPED_BY_SIZE = ("pack", "max_token_bucketize", "bucket_by")
+"""Stages for which a count of outputs says how far the input is only as long as the functions stay the same."""
 
 _END = object()
 
@@ -50,6 +55,8 @@ class Driver:
         self._ctx = Context(run, compiled.root)
         self._root: Stream | None = None
         self._position: Position | None = None
+        self._traced: tuple[int, Trace] | None = None
+        """A count, and the trace of the item that brought it there."""
         self._reader: int | None = None
         """The thread that took the last mark."""
         self._reading: Callable[[], bool] = bool
@@ -107,12 +114,20 @@ class Driver:
 
     def _position_now(self) -> Position | None:
         """A mark of the very item if the stages are surely at rest, since what they make of `skip` items may change."""
-        position, count, root = self._position, self.count, self._root
+        position, count, root, traced = self._position, self.count, self._root, self._traced
         if position is None or count <= position.count:
             return position
         if root is not None and self._reader == get_ident() and not self._reading() and self.failure is None:
             self._earlier, self._position = position, (position := root.position())
-        return position.at(count)
+        later = position.at(count)
+        return CheckedPosition(later, traced[1]) if later is not position and traced and traced[0] == count else later
+
+    def _noting_traces(self, root: Stream) -> Iterator[Any]:
+        """For a state that is read where no mark can be taken. A restore that ends up elsewhere is then an error."""
+        for item in root.items:
+            self._traced = self.count + 1, root.trace()
+            yield item
+            del item
 
     def state_before_last(self) -> State:
         """A state from shortly before the last item."""
@@ -140,6 +155,8 @@ class Driver:
             began, step = perf_counter(), 0.0
             root = self.open()
             items, spacing = root.items, 1
+            regroups = any(stage.name in _GROUPED_BY_SIZE for stage in walk(self.compiled.named))
+            between_marks = self._noting_traces(root) if regroups else items
             most = 1 if self.compiled.layout.exact or self.run.marks_every_item else _MOST_BETWEEN_MARKS
             while not self.closed and (item := next(items, _END)) is not _END:
                 position, now = root.position(), perf_counter()
@@ -154,7 +171,7 @@ class Driver:
                     self.run.trim_journals(self._earlier)
                 yield item
                 step = perf_counter() - now
-                for item in islice(items, spacing - 1):
+                for item in islice(between_marks, spacing - 1):
                     self.count += 1
                     yield item
                 del item
