@@ -23,7 +23,7 @@ def test_a_file_gives_the_sound_that_was_written_with_no_delay(kind):
     assert np.allclose(fl.decode_audio(audio_file(kind))[0], samples.mean(axis=1), atol=1e-6)
 
 
-@pytest.mark.parametrize("rate", [None, 16_000, 50_001])
+@pytest.mark.parametrize("rate", [16_000, *(pytest.param(rate, marks=pytest.mark.slow) for rate in (None, 50_001))])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_segment_is_that_slice_of_the_whole(kind, rate):
     whole, own_rate = fl.decode_audio(audio_file(kind))

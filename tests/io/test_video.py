@@ -16,6 +16,7 @@ KINDS = {
     "B-frames": (("mp4", "libx264", H264), {"sound": True}),
     "variable rate": (("mp4", "libx264", H264), {"variable": True}),
     "open groups": (("mp4", "libx264", OPEN_GOP), {}),
+    "gradual refresh": (("mp4", "libx264", {"x264-params": "keyint=12:intra-refresh=1:scenecut=0"}), {}),
     "edit list": (("mp4", "libx264", H264), {"first": -17}),
     "fragments": (("mp4", "libx264", H264), {"muxing": {"movflags": "frag_keyframe"}}),
     "HEVC": (("mp4", "libx265", HEVC), {}),
@@ -36,7 +37,10 @@ def video(kind):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=[] if kind in ("variable rate", "Matroska") else pytest.mark.slow) for kind in KINDS],
+)
 def test_a_clip_is_that_slice_of_all_the_frames(kind):
     whole, _ = all_frames(video(kind))
     assert np.array_equal(fl.decode_video(video(kind)), whole)
@@ -49,6 +53,7 @@ def test_a_clip_is_that_slice_of_all_the_frames(kind):
         fl.decode_video(video(kind), 3, stride=2, start=len(whole) - 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["variable rate", "open groups", "edit list", "Matroska", "transport stream", "AVI"])
 def test_an_offset_gives_the_frame_that_is_on_the_screen_then(kind):
     whole, times = all_frames(video(kind))
@@ -60,6 +65,7 @@ def test_an_offset_gives_the_frame_that_is_on_the_screen_then(kind):
         fl.decode_video(video(kind), 1, offset=100)
 
 
+@pytest.mark.slow
 def test_a_late_clip_of_an_mp4_file_is_found_without_reading_up_to_it():
     class Counting(io.BytesIO):
         count = 0

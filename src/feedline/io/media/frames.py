@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,7 +21,9 @@ from feedline.io.media.geometry import check_pixels
 
 _MOST_REORDERED = 40
 """A frame is stored within this many places of where it is shown. H.264 and H.265 encoders stop at 16."""
+_KEYFRAMES_TRIED = 3
 _SKIPS_UNUSED_FRAMES = ("h264",)
+"""The decoders that can safely pass over a frame that no other refers to."""
 
 
 class _Keyframe(NamedTuple):
@@ -66,8 +68,8 @@ class VideoFrames:
         if (stream.duration - entries[-1].timestamp + entries[0].timestamp) * stream.time_base > 1:
             return 0
         # A file that was cut out of another can start with frames that refer to what is gone.
-        first, *second = (packet for packet, _ in zip(self._packets(), range(2), strict=False))
-        if second and not second[0].is_discard and second[0].pts < first.pts:
+        first = list(islice(self._packets(), 2))
+        if len(first) < 2 or (not first[1].is_discard and (first[1].pts or 0) < (first[0].pts or 0)):
             self._open()
             return 0
         count = 0
@@ -128,6 +130,8 @@ class VideoFrames:
         keyframe = self._keyframes[group]
         packets, times = [], []
         for packet in self._packets_from(keyframe):
+            if packet.pts is None:
+                raise DataError(f"The video is damaged: a frame after frame {keyframe.frames_before:,} has no time.")
             packets.append(packet)
             if self._is_shown(packet):
                 times.append(packet.pts)
@@ -151,30 +155,35 @@ class VideoFrames:
         yield from self._decode_run(run)
 
     def _decode_run(self, numbers: list[int]) -> Iterator[tuple[int, Any]]:
-        group = self._keyframe_before(numbers[0])
+        """Decoding from the nearest keyframe may not give a frame, so earlier ones are tried before that is damage.
+
+        The frame may be shown before the keyframe that it is stored after. Or the encoder may refresh the picture
+        bit by bit, as is done for live video, so that it is whole only some frames after a keyframe.
+        """
+        left, nearest = dict.fromkeys(numbers), self._keyframe_before(numbers[0])
+        for group in range(nearest, max(-1, nearest - _KEYFRAMES_TRIED), -1):
+            for number, frame in self._decode_from(group, list(left)):
+                del left[number]
+                yield number, frame
+            if not left:
+                return
+        raise DataError(f"The video is cut or damaged: frame {min(left):,} of {self.count:,} cannot be decoded.")
+
+    def _decode_from(self, group: int, numbers: list[int]) -> Iterator[tuple[int, Any]]:
+        """Yield those of the frames that come out whole when decoding starts at keyframe `group`."""
         packets, times = self._read(group, numbers[-1])
-        if group and times.get(numbers[0], packets[0].pts) < packets[0].pts:
-            # It is stored after the keyframe and shown before it, so it also refers to the frames before.
-            packets, times = self._read(group - 1, numbers[-1])
-        if numbers[-1] not in times:
-            raise DataError(f"The video is cut or damaged: frame {numbers[-1]:,} of {self.count:,} is missing.")
+        if numbers[-1] not in times or times[numbers[0]] < packets[0].pts:
+            return
         wanted = {times[number]: number for number in numbers}
         end = max(at for at, packet in enumerate(packets) if packet.pts in wanted) + 1
-        decoder, left = self._decoder, len(numbers)
-        skips = decoder.name in _SKIPS_UNUSED_FRAMES
-        for packet in [*packets[:end], None]:
-            if packet is not None and packet.pts < packets[0].pts:
-                continue
-            if skips and packet is not None:
+        decoder = self._decoder
+        for packet in [*(packet for packet in packets[:end] if packet.pts >= packets[0].pts), None]:
+            if packet is not None and decoder.name in _SKIPS_UNUSED_FRAMES:
                 decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             for frame in decoder.decode(packet):
-                number = wanted.pop(frame.pts, None)
-                _whole(frame, numbers[-left] if left else numbers[-1])
-                if number is not None:
-                    left -= 1
-                    yield number, frame
-        if left:
-            raise DataError(f"The video is damaged: {left:,} of the frames from {numbers[0]:,} on cannot be decoded.")
+                _whole(frame, numbers[-1])
+                if frame.pts in wanted:
+                    yield wanted.pop(frame.pts), frame
 
     def number_at(self, seconds: float) -> int:
         """The frame that is on the screen this long after the first one. It is `count` after the end."""

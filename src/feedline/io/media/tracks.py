@@ -151,7 +151,7 @@ class FFmpegTrack:
             for frame in first:
                 guesses += [] if frame.pts is None else [self._stated_position(frame) - position]
                 position += frame.samples
-            if guesses and (min(guesses) <= max(seconds + _WARM_UP_SECONDS / 2, 0) * self.rate or time < 0):
+            if guesses and min(guesses) <= max(seconds + _WARM_UP_SECONDS / 2, _SLACK_SECONDS) * self.rate:
                 return min(guesses), chain(first, frames)
         raise DataError(f"The audio is damaged: sample {start:,} cannot be found in it.")
 
@@ -159,8 +159,8 @@ class FFmpegTrack:
         import av
         import numpy as np
 
-        if (stated := self._stated_length()) is not None:
-            ffmpeg.check_decoded_size(4 * self.channels * (min(stated, stop or stated) - start), SHORTER)
+        stated, estimate = self._stated_length(), (self._container.duration or 0) * self.rate // av.time_base
+        ffmpeg.check_decoded_size(4 * self.channels * (min(estimate, stop or estimate) - start), SHORTER)
         position, frames = self._frames_near(start if stated is None else min(start, stated))
         to_floats, is_ogg = av.AudioResampler("flt"), self._container.format.name == "ogg"
         parts = [np.zeros((max(0, position - start), self.channels), np.float32)]
