@@ -10,6 +10,7 @@ from feedline.core.indices import Indices
 from feedline.core.stage import WHOLE, Stage, Trait, anywhere, input_names, rewrite, transparent
 from feedline.run.hosting.lane import HostedLane
 from feedline.run.hosting.placing import host_lanes
+from feedline.run.hosting.portable import portable
 from feedline.run.lanes import Layout
 from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.round_robin import LaneRoundRobin
@@ -49,7 +50,7 @@ def compile_plan(
 def _workers_read_ahead(root: Stage) -> bool:
     """Whether this process has nothing to do for an item but to receive it, so that a thread would only cost time."""
     if isinstance(root, FusedMap):
-        return root.batch is None and all(isinstance(stage, Indices) for stage in root.inputs)
+        return root.batch is None and (isinstance(root.source, Indices) or (root.may_return and portable(root.source)))
     while isinstance(root, EqualSteps | LaneRoundRobin):
         root = root.source
     return isinstance(root, HostedLane)

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.workers import memory
-from feedline.workers.pickling import LARGE_ARRAY, Parcel, unpack
+from feedline.workers.pickling import Parcel, unpack
+from feedline.workers.stacks import LARGE_ARRAY
 
 _HEADER = struct.Struct("qqqqqd")
 _PERMIT = struct.Struct("q")

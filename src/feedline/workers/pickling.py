@@ -14,10 +14,8 @@ import cloudpickle
 
 from feedline.workers import definitions
 from feedline.workers.by_name import reduce_by_name
-from feedline.workers.stacks import Stack
+from feedline.workers.stacks import LARGE_ARRAY, Stack
 
-#: A smaller array is cheaper to copy than to map.
-LARGE_ARRAY = 32 * 1024
 _ALIGNMENT = 64
 
 
@@ -55,8 +53,10 @@ class Parcel:
         for array in self._arrays:
             offset = _aligned(offset)
             place = _array(target[offset : offset + array.nbytes], array.dtype, array.shape, _order(array))
-            for index, part in enumerate(array.rows) if type(array) is Stack else [(..., array)]:
-                place[index] = part
+            if type(array) is Stack:
+                array.stack_into(place)
+            else:
+                place[...] = array
             offset += array.nbytes
 
     def tobytes(self) -> bytes | bytearray:

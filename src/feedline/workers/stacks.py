@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-_WORTH_IT = 256 * 1024
+#: A smaller array is cheaper to copy than to map.
+LARGE_ARRAY = 32 * 1024
 
 
 class _Thread(threading.local):
@@ -26,6 +27,11 @@ class Stack:
         self.dtype = rows[0].dtype
         self.shape = (len(rows), *rows[0].shape)
         self.nbytes = len(rows) * rows[0].nbytes
+
+    def stack_into(self, target: Any) -> None:
+        import numpy as np
+
+        np.concatenate(self.rows, out=target.reshape(-1, *self.shape[2:]))
 
 
 def deferring(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -48,7 +54,7 @@ def deferred_stack(rows: Sequence[Any], as_tensor: bool) -> Stack | None:
     import numpy as np
 
     try:
-        if len(rows) * rows[0].nbytes < _WORTH_IT:
+        if len(rows) * rows[0].nbytes < LARGE_ARRAY or not rows[0].ndim:
             return None
         rows = [row if type(row) is np.ndarray else row.numpy() for row in rows]
     except (AttributeError, TypeError, RuntimeError):  # a tensor that NumPy has no view of

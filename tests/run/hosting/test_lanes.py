@@ -85,6 +85,22 @@ def test_a_slow_function_spreads_over_the_workers_that_a_single_lane_leaves_free
             seen.update(pids)
 
 
+def test_no_member_of_a_batch_goes_unmapped_when_its_function_moves_to_the_pool_and_back():
+    def work(n):
+        time.sleep(0.003 * (n < 100))
+        return n, os.getpid()
+
+    pipe = (
+        fl.items(range(6000)).shuffle(buffer_size=2).map(work).batch(3).map(lambda batch: [*zip(*batch, strict=True)])
+    )
+    plain, pids = fl.Loader(fl.items(range(6000)).shuffle(buffer_size=2)), set()
+    with hosted(pipe, workers=2) as loader:
+        while len(pids) < 2:
+            batches = list(loader)
+            assert [n for numbers, _ in batches for n in numbers] == list(plain)
+            pids.update(*(each for _, each in batches))
+
+
 def test_a_function_that_is_cheaper_than_sending_its_item_stays_with_the_lane():
     with hosted(slid(3000).map(lambda n: os.getpid()).batch(100), workers=2) as loader:
         assert len({pid for batch in loader for pid in batch}) == 1
@@ -124,10 +140,10 @@ def test_an_item_that_kills_or_hangs_its_host_is_named_after_the_items_before_it
 
 
 def test_an_error_keeps_its_type_and_note_and_comes_after_the_items_before_it():
-    pipe = slid(40).map(lambda n: 1 // (n - 17)).batch(3)
+    pipe = slid(40).map(lambda n: divmod(1, n - 17)).batch(3)
     expected, plain = until_error(fl.Loader(pipe), ZeroDivisionError)
     seen, error = until_error(hosted(pipe, workers=1), ZeroDivisionError)
-    assert (seen, error.__notes__) == (expected, plain.__notes__) and "1 // (n - 17)" in str(error.__cause__)
+    assert (seen, error.__notes__) == (expected, plain.__notes__) and "divmod(1, n - 17)" in str(error.__cause__)
 
 
 def test_skips_are_logged_in_the_trainer_when_it_reaches_them(caplog):
@@ -168,7 +184,7 @@ def test_stages_after_an_inline_map_resume_through_the_host():
 
 def test_new_weights_take_effect_at_the_same_item_as_without_workers():
     def pipe(weight):
-        sources = {"a": slid(300).map(str), "b": slid(300).map(float)}
+        sources = {"a": slid(300).map(hex), "b": slid(300).map(oct)}
         return fl.mix(sources, {"a": 1, "b": weight}, stop="all_exhausted").shuffle(buffer_size=30).batch(4)
 
     first = fl.Loader(pipe(1))
@@ -185,7 +201,7 @@ def test_what_a_program_can_rely_on_stays_in_the_trainer():
         fl.items(lambda: iter(seen.append(n) or n for n in range(9))).map(abs),
         slid(9).map(lambda n: seen.append(n) or n, inline=True).map(abs),
         slid(9).threadpool_map(lambda n: seen.append(n) or n).map(abs),
-        slid(9).map(lambda n: 1 // 0, on_error=seen.append),
+        slid(9).map(lambda n: divmod(1, 0), on_error=seen.append),
     ]
     for source in sources:
         seen.clear()
@@ -210,7 +226,7 @@ def test_an_on_error_function_decides_in_the_trainer():
 
 def test_a_list_that_changes_between_epochs_is_read_as_it_then_is():
     words = ["1", "x", "3", "4"]
-    with hosted(fl.items(words).map(int, on_error="skip").batch(2), workers=1) as loader:
+    with hosted(fl.items(words).map(lambda word: round(float(word)), on_error="skip").batch(2), workers=1) as loader:
         assert list(loader) == [[1, 3], [4]]
         words[1] = "2"
         assert list(loader) == [[1, 2], [3, 4]]

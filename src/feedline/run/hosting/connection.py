@@ -18,7 +18,7 @@ from feedline.workers.pool import MAX_DEATHS, Cancelled, Job, Lost, Ticket, Work
 _REPLY_SECONDS = 0.02
 _AHEAD_ITEMS, _AHEAD_BYTES, _AHEAD_REPLIES = 16, 64 * 2**20, 3
 """What a rank keeps ready beyond one reply for each lane: this many items or replies, within this many bytes."""
-_MARK_SECONDS = 2e-3
+_MARK_SECONDS = 5e-3
 """The consumer's time from one position to the next. A trainer's step is longer, so each of its items gets one."""
 _MOST_BETWEEN_MARKS = 1024
 _MOST_DEATHS_IN_A_ROW = 10

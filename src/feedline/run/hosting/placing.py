@@ -41,9 +41,15 @@ def only_indices(plan: Stage) -> bool:
     )
 
 
+def only_records(placed: Stage) -> bool:
+    """Whether a placed plan hands on records much as it has read them. To unpickle those costs as much as to parse."""
+    calling = [stage for stage in walk(placed) if isinstance(stage, FusedMap) or travels(stage)]
+    return all(isinstance(stage, FusedMap) and stage.may_return for stage in calling)
+
+
 def _gains(plan: Stage, workers: Placement) -> bool:
-    # Records that no function has touched cost as much to unpickle as they did to parse.
-    return any(map(travels, walk(plan))) and not only_indices(place(plan, workers))
+    placed = place(plan, workers)
+    return not only_records(placed) and not only_indices(placed)
 
 
 def _hosted(plan: Stage, workers: Placement, lanes: int) -> Stage:

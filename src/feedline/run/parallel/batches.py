@@ -28,7 +28,7 @@ _WEIGHED_EVERY = 16
 class BatchReader:
     def __init__(self, ctx: Context, stream: Stream, runner: KernelRunner, n: int, drop_last: bool) -> None:
         self._ctx, self._input, self._n, self._drop_last = ctx, stream, n, drop_last
-        self._members = runner.for_members()
+        self._runner, self._members = runner, runner.for_members()
         placement = runner.placement
         # Each worker needs a batch in hand and one waiting.
         self._max_bytes = (placement.max_bytes or sys.maxsize) // (2 * most_workers(placement.spec))
@@ -49,7 +49,7 @@ class BatchReader:
     def batches(self) -> Iterator[RawBatch]:
         while True:
             batch = RawBatch()
-            if self._window is None and self._members.wants_pool:
+            if self._window is None and self._runner.window.sending:
                 self._read_raw(batch)
             elif self._window is None:
                 batch.extend(self._members.call_here(self._input, self._n))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -16,13 +17,14 @@ from feedline.core.lineage import Batches
 from feedline.core.stage import Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.run.parallel.batches import BatchReader
+from feedline.run.parallel.harmless import harmless
 from feedline.run.parallel.kernel import AsyncKernel, Kernel
-from feedline.run.parallel.local import Local, LocalRunner
+from feedline.run.parallel.local import Local, LocalRunner, ReturningRunner
 from feedline.run.parallel.runner import KernelRunner, raising
 from feedline.stages.batch import Batch
 from feedline.stages.maps import Filter, Map
 from feedline.stages.skipping import SkipErrors
-from feedline.workers.placement import Coroutines, Placement
+from feedline.workers.placement import Coroutines, Placement, Processes
 from feedline.workers.pool import Job
 
 
@@ -53,6 +55,13 @@ class FusedMap(Unary):
     def batch(self) -> Batch | None:
         return next((stage for stage in self.stages if isinstance(stage, Batch)), None)
 
+    @cached_property
+    def may_return(self) -> bool:
+        """Whether it runs on a loader's local workers, and nothing but speed speaks for that."""
+        shared = isinstance(self.placement.spec, Processes) and self.placement.scheduled_tasks is None
+        steps = [stage.step for stage in self.calling]
+        return shared and all(harmless(step.fn) and not (step.random or step.expands) for step in steps)
+
     def length(self, share: Share) -> Length:
         return self.stages[-1].length(share)
 
@@ -67,7 +76,11 @@ class FusedMap(Unary):
         assert self.job is not None
         keys = [ctx.key(stage.node) if stage.draws else 0 for stage in self.calling]
         settings = ctx, self.job, self.placement, keys, self.batch is not None
-        runner = KernelRunner(*settings) if self.local is None else LocalRunner(*settings, self.local)
+        runner = KernelRunner(*settings)
+        if self.local is not None:
+            runner = LocalRunner(*settings, self.local)
+        elif self.may_return and ctx.run.timeout is None:
+            runner = ReturningRunner(*settings)
         source = self.source
         if (batch := self.batch) is not None:
             source = _Batches(source, batch.n, batch.drop_last, runner=runner, made_at=batch.made_at, node=batch.node)

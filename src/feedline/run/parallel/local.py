@@ -1,12 +1,14 @@
-"""Calling a fused map's functions in the worker that runs their lane.
+"""Calling a fused map's functions in the process that reads their items.
 
-A function that is cheaper than sending its item is best run where the item is. Since that place is a worker, a call
-that hangs or crashes still costs only that worker. A slow function is sent on to a pool, if there are cores to spare.
+A function that is cheaper than sending its item is best run where the item is. Where that is a worker with a whole
+lane, a call that hangs or crashes still costs only that worker, and a slow function is sent on to a pool if there are
+cores to spare. Where it is the trainer's process, only harmless functions qualify.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, MutableSequence
+from functools import cached_property
 from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -18,7 +20,6 @@ from feedline.core.stream import Stream
 from feedline.run.parallel.kernel import Calls, Halt, Work, is_plain, through
 from feedline.run.parallel.runner import KernelRunner
 from feedline.stages.collate import Collate
-from feedline.stages.maps import Stopped
 from feedline.workers.failures import Caught
 from feedline.workers.per_worker import PerWorker
 from feedline.workers.placement import Placement
@@ -56,8 +57,8 @@ class Supervision:
 class _Choice:
     """Whether a function goes to the pool. It changes once the other way would have saved `_EVIDENCE_SECONDS`."""
 
-    def __init__(self, always: bool) -> None:
-        self.sends = self._always = always
+    def __init__(self, always: bool, sends: bool = False) -> None:
+        self.sends, self._always = sends or always, always
         self.probe: Ticket | None = None
         """A first task for the pool. Until it is done, the workers are starting, and the calls stay here."""
         self._missed = 0.0
@@ -77,6 +78,39 @@ class _Choice:
     @property
     def cold(self) -> bool:
         return self.probe is None and not self._always
+
+
+class ReturningRunner(KernelRunner):
+    """Starts on the pool, and goes on in the trainer's process if its harmless functions prove not worth sending."""
+
+    @cached_property
+    def _choice(self) -> _Choice:
+        return self._ctx.run.resources.get((self._job, _Choice), lambda: _Choice(False, sends=True))
+
+    @property
+    def wants_pool(self) -> bool:
+        return self._choice.sends
+
+    def observe(self, items: int, ticket: Ticket, waited: float) -> None:
+        super().observe(items, ticket, waited)
+        if self._choice.sends:
+            self._choice.observe(items, ticket.seconds, ticket.nbytes, ticket.seconds)
+
+    def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
+        calls, items = self.kernel.calls[self._steps.start : self._steps.stop], islice(stream.items, n)
+        if len(calls) == 1 and is_plain(calls[0][1]):
+            index, _, call = calls[0]
+            for item in stream.items if n is None else items:
+                try:
+                    item = call(item)
+                except Exception as error:
+                    item = self._outcome(Halt(index, Caught(error)), item, stream)
+                yield item
+        else:
+            for item in items:
+                result = through(calls, list(item) if self._batched else item, 0, self._keys, list(UNSET))
+                yield self._outcome(result, item, stream) if type(result) is Halt else result
+        self.ran_dry = n is None
 
 
 class LocalRunner(KernelRunner):
@@ -132,6 +166,7 @@ class LocalRunner(KernelRunner):
                     try:
                         item = call(item)
                     except Exception as error:
+                        beacon[1] = UNTIMED
                         item = self._outcome(Halt(index, Caught(error)), item, stream)
                     beacon[1] = UNTIMED
                     done += 1
@@ -169,10 +204,3 @@ class LocalRunner(KernelRunner):
         result = through(calls, list(item) if self._batched else item, own, self._keys, beacon, first_step)
         beacon[1] = UNTIMED
         return self._outcome(result, item, stream) if type(result) is Halt else result
-
-    def _outcome(self, halt: Halt, item: Any, stream: Stream) -> Any:
-        self._supervision.beacon[1] = UNTIMED
-        outcome = self._stopped(halt, item, stream.trace())
-        if type(outcome) is Stopped and outcome.error is not None and not self.deciding_steps:
-            raise outcome.error
-        return outcome

@@ -115,6 +115,13 @@ class KernelRunner:
     def checked(self, results: Iterator[Any]) -> Iterator[Any]:
         return raising(results)
 
+    def _outcome(self, halt: Halt, item: Any, stream: Stream) -> Any:
+        """For an item that halted in this process, and was the last to be read from `stream`."""
+        outcome = self._stopped(halt, item, stream.trace())
+        if type(outcome) is Stopped and outcome.error is not None and not self.deciding_steps:
+            raise outcome.error
+        return outcome
+
     def _stopped(self, halt: Halt, item: Any, trace: Trace) -> Any:
         step = self.kernel.steps[halt.step]
         if halt.too_long is not None:

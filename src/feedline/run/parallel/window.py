@@ -85,6 +85,8 @@ class Window:
         """Where the input stands, if that is known without asking it."""
         self._sizer = ChunkSizer(runner.most_per_chunk, self._max_items)
         self._sent = 0
+        self.sending = True
+        """Whether the items that are being read from the input will go to the pool."""
         self._bytes_each = 0.0
         """What an item weighed last, on its way to the pool or back."""
         self._input_ended = False
@@ -209,8 +211,9 @@ class Window:
                 return
             elif not queue.chunks and not self._runner.wants_pool:
                 queue.current = self._front = None
+                self.sending = False
                 yield self._runner.call_here(self._input, None)
-                self._input_ended = self._runner.ran_dry
+                self.sending, self._input_ended = True, self._runner.ran_dry
             else:
                 self._fill()
                 self._receive(chunk := queue.chunks[0])
