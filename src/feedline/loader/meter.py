@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import perf_counter
 
 from feedline.core import events
-from feedline.core.context import Resources
+from feedline.core.run_state import Resources
 from feedline.run.driver import Driver
 
 

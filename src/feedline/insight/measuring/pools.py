@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-from feedline.core.context import Resources
+from feedline.core.run_state import Resources
 from feedline.insight.measuring.jobs import HostReadings, Timing, timed
 from feedline.workers.placement import Placement
 from feedline.workers.pool import Job, Pool, Ticket

@@ -18,10 +18,11 @@ from typing import Any, cast
 from feedline.core.buffers import BufferSpec
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError, WorkerError
+from feedline.core.journals import Journals
 from feedline.core.marks import Position, encode
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
-from feedline.core.run_state import Journals, RunState
+from feedline.core.run_state import RunState
 from feedline.core.stage import Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.core.terminal import log

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feedline.core.run_state import Journals
+from feedline.core.journals import Journals
 from feedline.core.stage import Share
 from feedline.core.traces import Trace
 from feedline.workers.failures import Caught

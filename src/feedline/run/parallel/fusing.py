@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from feedline.core.context import RunState
+from feedline.core.run_state import RunState
 from feedline.core.stage import Stage, Unary, rewrite
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.runner import start_pool
