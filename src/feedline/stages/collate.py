@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from feedline.core import checks
 from feedline.core.extras import require
-from feedline.stages.stacking import Column, is_array, is_tensor, is_torch_dtype, stack
+from feedline.stages.stacking import Column, finish, is_array, is_tensor, is_torch_dtype, stack
 
 _PER_FIELD = (Mapping, list, tuple)
 _PLAIN = frozenset({int, float, bool, str, bytes})
@@ -40,6 +40,16 @@ class Collate:
         whole = Column((), self.pad, self.pad_axis, self.dtype, True, self.lengths, torch)
         collated, lengths = self._collate(list(batch), whole)
         return (collated, lengths) if self.lengths else collated
+
+    def finish(self, stacked: dict[str, Any]) -> dict[str, Any]:
+        """Apply `to` and `dtype` to fields that are stacked already. Lists stay as they are."""
+        if self.to != "torch" and self.dtype is None:
+            return stacked
+        torch = require("torch", "torch", 'collate(to="torch")') if self.to == "torch" else None
+        fields = _columns(Column((), None, None, self.dtype, True, False, torch), list(stacked))
+        return {
+            name: stacked[name] if isinstance(stacked[name], list) else finish(stacked[name], at) for name, at in fields
+        }
 
     def _collate(self, values: list[Any], column: Column) -> tuple[Any, Any]:
         """The collated values, and the lengths of those that were padded."""

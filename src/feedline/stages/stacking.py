@@ -58,7 +58,7 @@ def stack(values: list[Any], column: Column) -> tuple[Any, Any]:
     if types <= {int, float, bool}:
         numbers = _from_list(values, column)
         fits = numbers is not None and numbers.dtype != np.uint64
-        return _finished(_cast(numbers, column), column) if fits else values, None
+        return finish(numbers, column) if fits else values, None
     arrays = values if types == {np.ndarray} else _arrays(values, column)
     if arrays is None or (len(dtypes := set(map(_dtype, arrays))) > 1 and _would_change(arrays)):
         return values, None
@@ -70,7 +70,7 @@ def stack(values: list[Any], column: Column) -> tuple[Any, Any]:
         axis = _padded_axis(shapes, column)
         lengths = np.array([array.shape[axis] for array in arrays], dtype=np.int64)
         padded = _padded(arrays if column.dtype is None else [_cast(array, column) for array in arrays], column)
-        return _finished(padded, column), _finished(lengths, column)
+        return _as_asked(padded, column), _as_asked(lengths, column)
     if len(shapes) > 1:
         first = tuple(arrays[0].shape)
         other = next(tuple(array.shape) for array in arrays if array.shape != first)
@@ -81,10 +81,10 @@ def stack(values: list[Any], column: Column) -> tuple[Any, Any]:
     if column.dtype is None and (later := deferred_stack(arrays, as_tensor=column.torch is not None)) is not None:
         return later, None
     if is_tensor(arrays[0]):
-        return _finished(_cast(column.torch.stack(arrays), column), column), None
+        return finish(column.torch.stack(arrays), column), None
     # For small rows np.array takes a third of the time.
     plain = len(dtypes) == 1 and arrays[0].dtype.kind in "biufc" and arrays[0].dtype.isnative
-    return _finished(_cast(np.array(arrays) if plain else np.stack(arrays), column), column), None
+    return finish(np.array(arrays) if plain else np.stack(arrays), column), None
 
 
 def _arrays(values: list[Any], column: Column) -> list[Any] | None:
@@ -233,7 +233,12 @@ def _padded(arrays: list[Any], column: Column) -> Any:
     return padded
 
 
-def _finished(array: Any, column: Column) -> Any:
+def finish(array: Any, column: Column) -> Any:
+    """A stacked field with its type, and as a tensor if it is to be one."""
+    return _as_asked(_cast(array, column), column)
+
+
+def _as_asked(array: Any, column: Column) -> Any:
     if column.torch is None or is_tensor(array) or array.dtype.kind not in "biufc":
         return array
     return column.torch.from_numpy(array)

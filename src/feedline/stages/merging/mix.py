@@ -122,9 +122,9 @@ class Mix(Merge):
         sources = Sources(ctx, specs, saved, reopens=self.reopens, positions=self._positions, watch=watch)
         common = ctx, sources, changes, self.stop, self.tag
         sampler: Sampler = (
-            RandomSampler(ctx.key(seed=self.seed), *common, mark)
+            RandomSampler(ctx.key(seed=self.seed), *common, mark=mark)
             if self.by is None
-            else SizeSampler(self.by, mark, *common)
+            else SizeSampler(self.by, *common, mark=mark)
         )
         return Cursor(sampler.items(), sampler.mark, sampler.skip, trace=sampler.trace, lineage=sources.lineage)
 

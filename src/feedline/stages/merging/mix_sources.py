@@ -207,6 +207,7 @@ class Sources:
         self._anchors = anchors = self._anchors.copy()
         for index in moved:
             source = self.all[index]
-            anchors[index] = _Anchor(source.passes, source.stream and source.stream.position(), source.earlier)
+            position = None if source.stream is None else source.stream.position()
+            anchors[index] = _Anchor(source.passes, position, source.earlier)
         self._anchors_due = perf_counter() + _SECONDS_PER_POSITION * len(self.all)
         self._moved, self._seen = set(), len(logged)

@@ -33,7 +33,7 @@ _END = object()
 
 class Sampler:
     def __init__(
-        self, ctx: Context, sources: Sources, changes: WeightChanges, stop: Stop, tag: bool, mark: Any
+        self, ctx: Context, sources: Sources, changes: WeightChanges, stop: Stop, tag: bool, *, mark: Any
     ) -> None:
         self._ctx, self._sources, self._changes, self._stop, self._tag = ctx, sources, changes, stop, tag
         self._weights: LaneWeights | None = None
@@ -106,11 +106,11 @@ def _spelled_out(skip: int, drawn: int, ended: bool, sources: SourcesMark, total
 
 
 class RandomSampler(Sampler):
-    def __init__(self, key: int, *arguments: Any) -> None:
+    def __init__(self, key: int, *arguments: Any, mark: Any) -> None:
         self._key = key
         self._picks: list[Source] = []
         """The coming draws, last first."""
-        super().__init__(*arguments)
+        super().__init__(*arguments, mark=mark)
 
     def _end_block(self) -> None:
         self._picks.clear()
@@ -159,8 +159,8 @@ class SizeSampler(Sampler):
     is ever ahead by more than one of its items.
     """
 
-    def __init__(self, by: Callable[[Any], Any], mark: Any, *arguments: Any) -> None:
-        super().__init__(*arguments, mark)
+    def __init__(self, by: Callable[[Any], Any], *arguments: Any, mark: Any) -> None:
+        super().__init__(*arguments, mark=mark)
         self._by = by
         self._total = 0 if mark is None else mark["total"] + 0
         saved = {} if mark is None else {name: source["owed"] for name, source in mark["sources"].items()}
