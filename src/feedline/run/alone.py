@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from feedline.core.context import RunState
+from feedline.core.run_state import RunState
 from feedline.core.stage import Stage
 from feedline.run import state as states
 from feedline.run.compile import compile_plan

@@ -7,6 +7,7 @@ of another type, or one that contradicts its neighbours, raises `ValueError`. A 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 _MOST = 2**53
@@ -25,7 +26,7 @@ _MARKS = [
     {"input": dict, "read": int, "trace": list | None, "alone": bool},
     {"input": dict | None, "passes": int},
     {"inputs": list, "given": int},
-    {"inputs": list, "last": int},
+    {"inputs": list, "last": Integral},
     {"inputs": list, "indices": dict},
     {"drawn": int, "ended": bool, "sources": dict},
     {"feed": dict, "files": list, "skips": dict},
@@ -41,7 +42,8 @@ _COUNTED_BY_OUTPUTS = ("pass", "earlier", "given")
 """Keys whose value cannot be above the number of a stage's outputs."""
 _PLAIN_INDICES = {"items", "files", "indexed read", "read", "shuffle", "batch", "filter", "on_error", "flatten", "pack"}
 _PLAIN_INDICES |= {"header", "skip", "cycle", "mix", "bucketbatch", "max_token_bucketize", "sharding_filter"}
-"""In a plan of only these stages, a mark that is a number counts the outputs of an indexed source."""
+"""In a plan of only these stages, a mark that is a number counts the outputs of an indexed source. A mark that is a
+position belongs to a stage that gives no more items than it reads."""
 
 
 def check_first_format(state: Mapping[str, Any]) -> None:
@@ -88,6 +90,9 @@ def _check_position(position: dict[str, Any], plain: bool) -> None:
     if isinstance(mark, dict) and frozenset(mark) in _KINDS:
         for key in _COUNTED_BY_OUTPUTS:
             _require(mark.get(key, 0) <= start or "inputs" in mark, repr(key))
+        if "at" in mark or "earlier" in mark or (plain and "mark" in mark):
+            most = mark.get("read", 0) + mark.get("earlier", 0) + mark.get("given", 0) + mark.get("count", 0)
+            _require(start <= most, "'count'")
         if "drawn" in mark:
             _require(start <= mark["drawn"] <= start + len(mark["sources"]) + 1, "'drawn'")
             _require(all(source["passes"] <= start + 1 for source in mark["sources"].values()), "'passes'")
@@ -115,6 +120,7 @@ def _check_turn(position: dict[str, Any], layout: Mapping[str, Any]) -> None:
     turn, world_size = position["mark"]["turn"], layout["world_size"]
     counts = [at["count"] for at in position["mark"]["lanes"].values() if at not in (None, "ended")]
     if layout["uneven"] == "keep":
+        _require(max(counts, default=0) <= position["count"] + layout["lanes"], "a lane's 'count'")
         _require(not counts or turn <= (max(counts) + 2) * layout["lanes"] + world_size, "'turn'")
     else:
         _require(abs(turn - position["count"] * world_size) < 2 * world_size, "'turn'")

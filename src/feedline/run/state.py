@@ -11,9 +11,7 @@ from feedline.core.marks import Floors, Position, encode
 from feedline.core.run_state import RunState
 from feedline.core.stage import Stage, transparent, walk
 from feedline.run.compile import Compiled
-from feedline.run.state_format import VERSION, State, check_format, taking_apart
-
-__all__ = ["State", "check_format"]
+from feedline.run.state_format import VERSION, State, taking_apart
 
 
 def describe(named: Stage) -> str:

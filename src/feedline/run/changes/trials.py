@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from feedline.core.context import Context
-from feedline.core.run_state import Journals, Resources, RunState
+from feedline.core.journals import Journals
+from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import Share, Stage, walk
 from feedline.core.stream import Stream
 

@@ -1,0 +1,42 @@
+"""States of format 2 must go on loading. The pipes here and the sample file are never changed."""
+
+import json
+
+import pytest
+
+import feedline as fl
+from tests.resuming import rest, streamed
+
+
+def write_files(folder, count):
+    for number in range(count):
+        (folder / f"{number}.jsonl").write_text("".join(f"{n}\n" for n in range(10 * number, 10 * number + 10)))
+
+
+def filtered(folder, blocked=1, buffer=5):
+    return streamed(range(50)).filter(lambda n: n % 4 != blocked).shuffle(buffer_size=buffer)
+
+
+def packed(folder, length=4):
+    rows = streamed(range(30)).shuffle(buffer_size=6).map(lambda n: [n] * 3).pack(length)
+    return rows.map(lambda row: row["tokens"].tolist())
+
+
+PIPES = {
+    "a filter's log": filtered,
+    "a changed filter": lambda folder: filtered(folder, 2, 8),
+    "a removed filter": lambda folder: streamed(range(50)).shuffle(buffer_size=5),
+    "a cut sequence": packed,
+    "longer rows": lambda folder: packed(folder, 7),
+    "larger batches": lambda folder: fl.items(range(50)).shuffle().batch(4),
+    "added files": lambda folder: fl.read_jsonl(fl.files(folder / "*.jsonl").shuffle()).shuffle(buffer_size=3),
+    "ranks out of step": lambda folder: fl.items(range(30)),
+}
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("name", PIPES)
+def test_a_version_2_state_gives_the_rest_that_it_gave_when_it_was_written(name, lanes, samples, tmp_path):
+    write_files(tmp_path, 5)
+    sample = json.loads((samples / "engine-states-2.json").read_text())[f"{name}, lanes={lanes}"]
+    assert rest(PIPES[name](tmp_path), sample["state"], uneven=sample["uneven"]) == sample["rest"]
