@@ -32,6 +32,7 @@ class Kind(enum.IntEnum):
     RESULT = 5
     ERROR = 6
     NOTICE = 7
+    BLOCK = 8
 
 
 class Message(NamedTuple):
@@ -40,10 +41,11 @@ class Message(NamedTuple):
     number: float
     data: memoryview
     shared: bool
+    blocks: tuple[memoryview, ...] = ()
 
     def value(self) -> Any:
         # Without the copy, one array that the user keeps would hold on to its whole chunk, without a bound.
-        return unpack(self.data, copy=not self.shared)
+        return unpack(self.data, copy=not self.shared, blocks=self.blocks)
 
 
 class Page:
@@ -95,10 +97,8 @@ class Channel:
 
     def send(self, kind: Kind, serial: int, content: Parcel | bytes = b"", number: float = 0.0) -> None:
         if isinstance(content, Parcel) and (taken := self._take_slot(content.nbytes)) is not None:
-            slot, segment, fd = taken
-            content.lay_out(memoryview(segment))
-            header = _HEADER.pack(kind, serial, slot, 0 if fd is None else len(segment), content.nbytes, number)
-            self.unsent.append((memoryview(header), fd))
+            content.lay_out(memoryview(taken[1]))
+            self._send_slot(kind, serial, taken, content.nbytes, number)
         else:
             body = content.tobytes() if isinstance(content, Parcel) else content
             header = _HEADER.pack(kind, serial, _INLINE, 0, len(body), number)
@@ -106,7 +106,20 @@ class Channel:
             self.unsent.extend((memoryview(piece), None) for piece in pieces)
         self.flush()
 
-    def _take_slot(self, nbytes: int) -> tuple[int, mmap.mmap, int | None] | None:
+    def reserve(self, nbytes: int) -> memoryview | None:
+        """Shared memory to fill, which the other side gets with the next result or error."""
+        if (taken := self._take_slot(nbytes)) is None:
+            return None
+        self._send_slot(Kind.BLOCK, 0, taken, nbytes, 0.0)
+        self.flush()
+        return memoryview(taken[1])[:nbytes]
+
+    def _send_slot(self, kind: Kind, serial: int, taken: memory.Taken, nbytes: int, number: float) -> None:
+        slot, segment, fd = taken
+        header = _HEADER.pack(kind, serial, slot, 0 if fd is None else len(segment), nbytes, number)
+        self.unsent.append((memoryview(header), fd))
+
+    def _take_slot(self, nbytes: int) -> memory.Taken | None:
         try:
             return self._outbox.take(nbytes) if nbytes >= LARGE_ARRAY else None
         except OSError as error:

@@ -10,6 +10,7 @@ import sys
 from typing import Any, NoReturn
 
 from feedline.workers import confinement
+from feedline.workers.blocks import blocks
 from feedline.workers.channel import Channel, Kind, Message, Page, take_permit
 from feedline.workers.pickling import Parcel
 from feedline.workers.serving import Server, flush_output
@@ -47,6 +48,7 @@ class _Child:
         self._channel.on_shortage = lambda detail: self._notify("memory", detail)
         self._channel.socket.setblocking(True)
         self._server = Server(self._page.timed, self._notify)
+        blocks.reserve, blocks.arrays = self._channel.reserve, []
         self._permits = permits
         self._permit = 0
         self._inherited = inherited
@@ -85,6 +87,7 @@ class _Child:
             succeeded, parcel, seconds = self._server.run(int(message.number), message.value, self._page.beacon)
             self._channel.send(Kind.RESULT if succeeded else Kind.ERROR, message.serial, parcel, seconds)
             self._page.task[0] = 0
+            blocks.arrays.clear()
 
     def _notify(self, topic: str, detail: Any) -> None:
         self._channel.send(Kind.NOTICE, self._permit, Parcel((topic, detail), reply=True))

@@ -33,6 +33,8 @@ class WorkerHandle:
         #: Whether it joined workers that were running already. Then it gets no task to sit on while it starts.
         self.late = False
         self.leaving = False
+        #: The shared memory that it has announced for the result that it is making.
+        self.blocks: list[memoryview] = []
         self.forked = inherited is not None
         self._classes = definitions.enrol_all() if self.forked else set()
         self._inherited = {shipment.number: shipment.job.fn for shipment in inherited or ()}

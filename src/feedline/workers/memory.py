@@ -13,6 +13,8 @@ from typing import Any
 #: The most segments that one side of a channel fills. They are made as needed.
 SLOTS = 32
 
+Taken = tuple[int, mmap.mmap, int | None]
+
 _MAP_FIXED = 0x10
 
 
@@ -66,7 +68,7 @@ class Outbox:
         self._busy = busy
         self._segments: dict[int, mmap.mmap] = {}
 
-    def take(self, nbytes: int) -> tuple[int, mmap.mmap, int | None] | None:
+    def take(self, nbytes: int) -> Taken | None:
         """Return a free slot, its memory and, if that is new, its descriptor. `None` if all are in use."""
         free = sorted((len(segment), slot) for slot, segment in self._segments.items() if not self._busy[slot])
         slot, fd = next((slot for size, slot in free if size >= nbytes), None), None

@@ -7,12 +7,14 @@ import marshal
 import pickle
 import struct
 import sys
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from feedline.workers import definitions
+from feedline.workers.blocks import blocks
 from feedline.workers.by_name import reduce_by_name
 from feedline.workers.stacks import LARGE_ARRAY, Stack
 
@@ -35,11 +37,15 @@ class Parcel:
         self._arrays: list[Any] = []
         self.classes: dict[bytes, type] = {}
         _ValuePickler(self, self._arrays, None if reply else self.classes, same_machine).dump(value)
-        sizes = [sum(map(len, self._pieces)), *(array.nbytes for array in self._arrays)]
+        # A stack that lies in a block already has no place here. In the table it is the block's number, negated.
+        in_blocks = [blocks.index_of(array.rows) if type(array) is Stack else None for array in self._arrays]
+        sizes = [sum(map(len, self._pieces))]
+        sizes += [array.nbytes if at is None else ~at for array, at in zip(self._arrays, in_blocks, strict=True)]
+        self._arrays = [array for array, at in zip(self._arrays, in_blocks, strict=True) if at is None]
         self._pieces.insert(0, struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes))
         self.nbytes = len(self._pieces[0]) + sizes[0]
-        for size in sizes[1:]:
-            self.nbytes = _aligned(self.nbytes) + size
+        for array in self._arrays:
+            self.nbytes = _aligned(self.nbytes) + array.nbytes
 
     def write(self, piece: Any) -> None:
         """Take the pickler's output. It hands large `bytes` over as they are, which saves a copy."""
@@ -67,13 +73,17 @@ class Parcel:
         return data
 
 
-def unpack(data: memoryview, *, copy: bool) -> Any:
+def unpack(data: memoryview, *, copy: bool, blocks: Sequence[memoryview] = ()) -> Any:
     """The value of a laid-out parcel. Its large arrays are views of `data`, or with `copy` own their memory."""
     (count,) = struct.unpack_from("q", data)
     length, *sizes = struct.unpack_from(f"{count}q", data, 8)
     start = 8 * (count + 1)
-    offset, buffers = start + length, []
+    offset = start + length
+    buffers: list[Any] = []
     for size in sizes:
+        if size < 0:
+            buffers.append(blocks[~size])
+            continue
         offset = _aligned(offset)
         view = data[offset : offset + size]
         buffers.append(bytearray(view) if copy else view)

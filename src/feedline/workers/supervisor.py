@@ -170,10 +170,18 @@ class Supervisor(Dispatcher):
                 del self._false_starts[worker.worker_id]
         elif message.kind == Kind.NOTICE:
             self._notice(worker.tasks[message.serial], *message.value())
+        elif message.kind == Kind.BLOCK:
+            worker.blocks.append(message.data)
         else:
             self._served = True
+            message, worker.blocks = message._replace(blocks=tuple(worker.blocks)), []
             task = worker.tasks.pop(message.serial)
-            task.answer(message.kind == Kind.RESULT, message.value, message.number, len(message.data))
+            task.answer(
+                message.kind == Kind.RESULT,
+                message.value,
+                message.number,
+                sum(map(len, (message.data, *message.blocks))),
+            )
 
     def _inspect(self) -> None:
         now = time.monotonic()

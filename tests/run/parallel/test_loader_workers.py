@@ -88,6 +88,23 @@ def test_building_a_per_worker_function_is_never_skipped(wrapped):
     assert read_until_error(fl.Loader(pipe, workers=1), KeyError, "model")[0] == []
 
 
+def test_large_batches_that_are_filled_in_shared_memory_stay_as_they_came():
+    import numpy as np
+
+    def sample(n):
+        kind = np.float64 if n == 21 else np.float32  # One odd member changes the type of its batch.
+        return {"image": np.full((3, 200, 200), n, kind), "depth": np.full(300_000, -n, np.int32), "label": n}
+
+    pipe = fl.items(range(44)).map(sample).batch(8).collate()
+    with fl.Loader(pipe, workers=1) as loader:
+        kept = list(loader)
+    for found, expected in zip(kept, pipe, strict=True):
+        assert found.keys() == expected.keys() and found["image"].flags.writeable
+        assert all(
+            found[name].dtype == array.dtype and (found[name] == array).all() for name, array in expected.items()
+        )
+
+
 def test_one_file_keeps_all_workers_busy_and_they_last_across_epochs(tmp_path):
     (tmp_path / "rows.txt").write_text("".join(f"{n}\n" for n in range(12)))
     pipe = fl.read_lines(tmp_path / "rows.txt").map(lambda line: time.sleep(0.01) or (int(line), os.getpid()))

@@ -12,6 +12,7 @@ from feedline.core.buffers import size_of
 from feedline.stages.batched_map import takes_many
 from feedline.stages.collate import Collate
 from feedline.stages.maps import Step
+from feedline.workers.blocks import BatchFiller
 from feedline.workers.failures import Caught
 from feedline.workers.stacks import deferring
 
@@ -90,10 +91,11 @@ class Kernel:
         batch_at = 0 if work.members is None else self.batch_at
         each, whole = calls[:batch_at], calls[batch_at:]
         results = work.results
+        stacked = work.pickled and len(whole) == 1 and _only_stacks(whole[0][1].fn)
         for element, item in enumerate(work.items):
             beacon[0] = element
             if work.members is not None:
-                item = _through_batch(each, item, work.members[element], work.keys, beacon)
+                item = _through_batch(each, item, work.members[element], work.keys, beacon, stacked)
             if type(item) is not Halt:
                 beacon[2] = work.numbers[element]
                 item = through(whole, item, work.numbers[element], work.keys, beacon)
@@ -141,16 +143,22 @@ def _through_together(
     return items
 
 
+def _only_stacks(fn: object) -> bool:
+    return isinstance(fn, Collate) and fn.pad is None and fn.dtype is None
+
+
 def _through_batch(
-    calls: Calls, batch: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int]
+    calls: Calls, batch: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int], stacked: bool
 ) -> Any:
     results: list[Any] = []
+    filler = BatchFiller(len(batch)) if stacked and len(numbers) == len(batch) else None
     for item, number in zip(batch, numbers, strict=False):
         beacon[2] = number
         result = through(calls, item, number, keys, beacon)
         if type(result) is Halt:
             return result._replace(member=len(results))
-        results.append(result)
+        results.append(result if filler is None else filler.moved(result, len(results)))
+        del result  # The next member can then have its memory.
     return results + batch[len(results) :]
 
 

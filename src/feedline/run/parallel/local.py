@@ -94,7 +94,7 @@ class ReturningRunner(KernelRunner):
     def observe(self, items: int, ticket: Ticket, waited: float) -> None:
         super().observe(items, ticket, waited)
         if self._choice.sends:
-            self._choice.observe(items, ticket.seconds, ticket.nbytes, ticket.seconds)
+            self._choice.observe(items * self._calls_per_item, ticket.seconds, ticket.nbytes, ticket.seconds)
 
     def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
         calls, items = self.kernel.calls[self._steps.start : self._steps.stop], islice(stream.items, n)
@@ -142,7 +142,7 @@ class LocalRunner(KernelRunner):
     def observe(self, items: int, ticket: Ticket, waited: float) -> None:
         super().observe(items, ticket, waited)
         assert self._choice is not None
-        self._choice.observe(items, ticket.seconds, ticket.nbytes, ticket.seconds)
+        self._choice.observe(items * self._calls_per_item, ticket.seconds, ticket.nbytes, ticket.seconds)
 
     def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
         self.kernel.prepare()

@@ -50,6 +50,7 @@ class KernelRunner:
 
     window: Window
     ran_dry = False
+    _calls_per_item = 1
 
     def __init__(self, ctx: Context, job: Job, placement: Placement, keys: list[int], batched: bool) -> None:
         self._ctx, self._job, self.placement, self._keys, self._batched = ctx, job, placement, keys, batched
@@ -96,7 +97,7 @@ class KernelRunner:
         members = None
         if self._batched:
             members = [[trace[0] for trace in batch.traces] for batch in items]
-            items = list(map(list, items))
+            items, self._calls_per_item = list(map(list, items)), len(items[0])
         numbers, steps = numbers_of(traces), self._steps_needed(end)
         return self.pool.submit(self._job, Work(items, numbers, members, self._keys, steps, made, self.pool.remote))
 
