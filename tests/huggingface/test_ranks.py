@@ -17,14 +17,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first(folder):
-    statuses, results = launch("tests.huggingface.jobs", "first_job", 2, folder / "first", timeout=300)
+    statuses, results = launch("tests.huggingface.jobs", "first_job", 2, folder / "first")
     assert statuses == [-9, -9], results.get("crash")
     return results
 
 
 @pytest.fixture(scope="module")
 def second(folder, first):
-    statuses, results = launch("tests.huggingface.jobs", "second_job", 2, folder / "second", timeout=300)
+    statuses, results = launch("tests.huggingface.jobs", "second_job", 2, folder / "second")
     assert statuses == [0, 0], results.get("crash")
     return results
 
