@@ -14,13 +14,17 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 Effect: TypeAlias = Callable[[], None]
 
 
+class Effects(Protocol):
+    def append(self, effect: Effect, /) -> None: ...
+
+
 class _Reading(threading.local):
-    effects: list[Effect] | None = None
+    effects: Effects | None = None
     """Where effects are collected. With `None` they take place at once."""
     ahead: bool = False
     """Nobody has asked yet for the item that this thread is reading."""
@@ -40,7 +44,7 @@ def report(effect: Effect) -> None:
 
 
 @contextmanager
-def effects_into(effects: list[Effect] | None) -> Iterator[None]:
+def effects_into(effects: Effects | None) -> Iterator[None]:
     """Within the block, collect what is reported in a list, or with `None` let it take place at once."""
     outer, reading.effects = reading.effects, effects
     try:

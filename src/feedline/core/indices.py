@@ -145,6 +145,8 @@ class _Walk(Lineage):
         self._left: Iterator[int] = iter(())
         self._remaining: Callable[[], int] = lambda: 0
         self._start = step
+        self._loaded = self._start, self._indices
+        """The two together, for another thread to read."""
 
     def blocks(self) -> Iterator[Iterator[Any]]:
         while self._remaining() or self._load():
@@ -158,6 +160,7 @@ class _Walk(Lineage):
             self._next_step, self._block = stop, min(4 * self._block, _BLOCK)
             if indices:
                 self._start, self._steps, self._indices = start, steps, indices
+                self._loaded = start, indices
                 self._left = iter(self._values(indices))
                 self._remaining = self._left.__length_hint__  # type: ignore[attr-defined]
                 return True
@@ -202,9 +205,9 @@ class _Walk(Lineage):
             return -1, None, None
 
     def traces(self, start: int, stop: int) -> Traces:
-        loaded = self._start
-        if loaded <= start and stop <= loaded + len(self._indices):
-            return Traces(self._indices[start - loaded : stop - loaded], (), self._table)
+        loaded, indices = self._loaded
+        if loaded <= start and stop <= loaded + len(indices):
+            return Traces(indices[start - loaded : stop - loaded], (), self._table)
         return Traces(self._move(range(start, stop))[1], (), self._table)
 
     def origins(self, output: int) -> list[Origin]:

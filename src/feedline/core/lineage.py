@@ -145,6 +145,17 @@ class Through(Lineage):
         return self.wanted() * self._lanes
 
 
+class Transparent(Through):
+    """For a stage whose outputs also keep their inputs' traces."""
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream)
+        self.recalls = self._input.recalls
+
+    def traces(self, start: int, stop: int) -> Traces:
+        return self._input.traces(start, stop)
+
+
 class Batches(Lineage):
     """Each output is the next `n` inputs, or as many as are left."""
 

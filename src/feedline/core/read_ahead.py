@@ -21,6 +21,16 @@ _FEWEST_RECALLED = 4
 """For a shorter chunk, taking each trace as it comes is cheaper than asking the lineage for all of them."""
 
 
+class _EffectsByItem:
+    """Files each effect under the index of the item that is being read."""
+
+    def __init__(self, items: list[Any], effects: dict[int, list[Effect]]) -> None:
+        self._items, self._effects = items, effects
+
+    def append(self, effect: Effect) -> None:
+        self._effects.setdefault(len(self._items), []).append(effect)
+
+
 class ReadAheadChunk:
     """Up to `n` items of a stream, with all that the consumer must meet in its turn: effects, an error, the end.
 
@@ -53,11 +63,11 @@ class ReadAheadChunk:
         recalled = lineage.recalls and n >= _FEWEST_RECALLED and not stream.ctx.run.marks_every_item
         kept_from, lineage.kept_from = lineage.kept_from, min(lineage.kept_from, start)
         outer = reading.effects, reading.ahead, reading.congested
-        effects: list[Effect] = []
+        effects = _EffectsByItem(self.items, self.effects)
         reading.effects, reading.ahead, reading.congested = effects, not demanded, False
         try:
             try:
-                self._read(stream, n, effects, None if recalled else traces, max_bytes, max_seconds)
+                self._read(stream, n, None if recalled else traces, max_bytes, max_seconds)
             finally:
                 if recalled:
                     self.traces = lineage.traces(start, start + len(self.items))
@@ -68,8 +78,6 @@ class ReadAheadChunk:
         except Exception as error:
             self.error = error
         finally:
-            if effects:
-                self.effects[len(self.items)] = effects
             self.congested, lineage.kept_from = reading.congested, kept_from
             reading.effects, reading.ahead, reading.congested = outer[0], outer[1], outer[2] or self.congested
 
@@ -77,7 +85,6 @@ class ReadAheadChunk:
         self,
         stream: Stream,
         n: int,
-        effects: list[Effect],
         traces: list[Trace] | None,
         max_bytes: int | None,
         max_seconds: float | None,
@@ -89,19 +96,19 @@ class ReadAheadChunk:
         step = 1
         while (before := len(items)) < n:
             step = min(step, n - before)
-            for item in islice(stream.items, step):
-                if traces is not None:
+            if traces is None:
+                items.extend(islice(stream.items, step))
+                self.ended = len(items) < before + step
+            else:
+                for item in islice(stream.items, step):
                     traces.append(stream.trace())
                     if exact:
                         self.positions.append(stream.position())
-                if effects:
-                    self.effects[len(items)] = effects[:]
-                    effects.clear()
-                items.append(item)
-                if state.congested:
-                    break
-            else:
-                self.ended = len(items) < before + step
+                    items.append(item)
+                    if state.congested:
+                        break
+                else:
+                    self.ended = len(items) < before + step
             state.ahead, step = True, sys.maxsize
             if limited and len(items) > before:
                 size = size_of(items[-1])

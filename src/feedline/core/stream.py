@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import chain, compress, islice, repeat
 from typing import TYPE_CHECKING, Any
 
-from feedline.core.lineage import Counted, Lineage, Through
+from feedline.core.lineage import Counted, Lineage, Through, Transparent
 from feedline.core.marks import CheckedPosition, Position
 from feedline.core.stage import Trait
 from feedline.core.traces import FilePlace, Trace
@@ -88,7 +88,7 @@ class Stream:
                 setattr(self, name, getattr(cursor.stream, name))
         else:
             self.items = compress(self._own, tickets)
-            self.lineage = cursor.lineage or _plain_lineage(ctx, self._transparent)
+            self.lineage = cursor.lineage or _plain_lineage(ctx, cursor)
             self.lineage.begin(self.count)
             if cursor.trace is not None and Trait.KEEPS_NUMBERS in traits:
                 self.trace = cursor.trace  # type: ignore[method-assign, assignment]
@@ -132,11 +132,13 @@ class Stream:
             self.ctx.close()
 
 
-def _plain_lineage(ctx: Context, transparent: bool) -> Lineage:
+def _plain_lineage(ctx: Context, cursor: Cursor) -> Lineage:
     """What is known of a stage that says nothing of its lineage."""
-    if transparent:
-        return Through(inputs[0]) if len(inputs := ctx.streams) == 1 else Lineage()
-    return Lineage() if ctx.stage.inputs else Counted(ctx)
+    if Trait.TRANSPARENT not in ctx.stage.traits:
+        return Lineage() if ctx.stage.inputs else Counted(ctx)
+    if len(inputs := ctx.streams) != 1:
+        return Lineage()
+    return Through(inputs[0]) if cursor.trace is None else Transparent(inputs[0])
 
 
 def fused(items: Iterable[Any]) -> Iterator[Any]:

@@ -88,6 +88,7 @@ class Shuffle(_Shuffle):
         store = self.checkpoint == "items"
         backlog = Backlog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"], store=store)
         order = _ShuffleOrder(backlog, None if store else self.buffer)
+        ctx.on_restore(order.align)
         key = ctx.key(seed=self.seed) if self.reshuffles else seeds.key(self.seed or 0, self.name)
         slide = _Slide(backlog, order, self.buffer, key, 0 if mark is None else int(mark["scale"]))
 
@@ -105,11 +106,15 @@ class _ShuffleOrder(Order):
         self._backlog = backlog
         self._length = (spec.buffer_size or 0) if spec is not None and spec.max_bytes is None else 0
         self.recalls = bool(self._length) and self._input.recalls
+        self._ahead = 0
+        """How far the number of the input that was read last for an output is above the output's."""
+
+    def align(self) -> None:
+        """Call it once the backlog has been restored."""
+        self._ahead = self._backlog.read - len(self._backlog.held) - self.count() + self._length - 1
 
     def traces(self, start: int, stop: int) -> Traces:
-        read = self._backlog.read
-        ahead = read - len(self._backlog.held) - self.count() + self._length - 1
-        first, last = start + ahead, min(stop + ahead, read)
+        first, last = start + self._ahead, min(stop + self._ahead, self._backlog.read)
         return Traces(range(start, stop), self._input.traces(first, last) if first < last else (), self)
 
 

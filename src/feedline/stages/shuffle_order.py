@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush, heappushpop
-from itertools import repeat
 
 import numpy as np
 
@@ -44,16 +43,14 @@ def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterat
         indices, due = np.concatenate((indices, coming)), np.concatenate((due, due_times(key, scale, coming)))
         by_due = np.argsort(due, kind="stable")
         indices, due = indices[by_due], due[by_due]
-        # From here on an item is known by its rank in that order, since a heap of small numbers is several times
-        # faster than one of all the times.
+        # From here on an item is known by its rank in that order.
         is_new = indices >= read
         arriving = np.empty(steps, np.int64)
         arriving[indices[is_new] - read] = np.flatnonzero(is_new)
         waiting = np.flatnonzero(~is_new)
         # After how many steps each item has to have left.
         deadlines = indices + (MAX_AGE * scale - read)
-        heap = waiting[:steps].tolist()
-        leaving = np.fromiter(map(heappushpop, repeat(heap), arriving.tolist()), np.int64, steps)
+        leaving = _ignoring_age(waiting, arriving)
         left_at = np.full(len(indices), steps + 1)
         left_at[leaving] = np.arange(1, steps + 1)
         if (deadlines < left_at).any():
@@ -62,6 +59,32 @@ def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterat
             leaving = np.array(_minding_age(waiting[: 2 * steps].tolist(), arriving.tolist(), by_step))
         yield indices[leaving].tolist()
         indices, due, read = np.delete(indices, leaving), np.delete(due, leaving), read + steps
+
+
+def _ignoring_age(waiting: Integers, arriving: Integers) -> Integers:
+    """The ranks that leave, if at each step one arrives and then the lowest leaves.
+
+    Nearly all leave in the order of their ranks. The exceptions arrive after their turn, and leave at once. Only an
+    item with fewer of the `waiting` ahead of it than steps before its arrival can be one, so only those are looked at.
+    """
+    steps = len(arriving)
+    suspects = np.flatnonzero(np.searchsorted(waiting, arriving) < np.arange(steps))
+    suspects = suspects[np.argsort(arriving[suspects])]
+    late: list[int] = []
+    taken: list[int] = []  # A heap of the steps after `turn` at which a late item leaves.
+    passed = 0
+    for rank, step in zip(arriving[suspects].tolist(), suspects.tolist(), strict=True):
+        turn = rank - len(late) + passed
+        while taken and taken[0] <= turn:
+            heappop(taken)
+            turn, passed = turn + 1, passed + 1
+        if step > turn:
+            late.append(step)
+            heappush(taken, step)
+    leaving, in_turn = arriving.copy(), np.ones(steps, bool)
+    in_turn[late] = False
+    leaving[in_turn] = np.delete(np.arange(len(waiting) + steps), arriving[late])[: steps - len(late)]
+    return leaving
 
 
 def _minding_age(heap: list[int], arriving: list[int], overdue: dict[int, int]) -> list[int]:

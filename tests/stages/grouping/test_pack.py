@@ -120,3 +120,69 @@ def test_whole_sequences_waste_under_two_percent_and_a_restore_stays_short():
         source.reads = 0
         next(iter(loader))
     assert source.reads <= 4500
+
+
+def plain(rows):
+    return [{name: np.asarray(value).tolist() for name, value in row.items()} for row in rows]
+
+
+def test_one_end_token_and_one_pad_go_only_where_a_token_belongs():
+    item = {"input_ids": [5, 6], "attention_mask": [1, 1], "labels": [-100, 6]}
+    [row] = plain(fl.items([item]).pack(4, end_token=99, pad=7))
+    assert (row["input_ids"], row["attention_mask"], row["labels"]) == ([5, 6, 99, 7], [1, 1, 1, 0], [-100, 6, 99, 7])
+    [row] = plain(fl.items([{"x": [5], "y": [6], "loss_mask": [1]}]).pack(2, pad=-1))
+    assert (row["x"], row["y"], row["loss_mask"]) == ([5, -1], [6, -1], [1, 0])
+
+
+def test_one_end_token_is_refused_for_a_field_of_unknown_meaning():
+    with pytest.raises(ValueError, match=r"field 'weights'.\n.*end_token=\{'input_ids': 99, 'weights': \.\.\.\}"):
+        list(fl.items([{"input_ids": [5, 6], "weights": [0.5, 1.0]}]).pack(4, end_token=99))
+
+
+DOCUMENTS = [{"ids": [1, 2, 3], "url": "a", "score": 1}, {"ids": [4, 5], "url": "b", "score": 2}]
+
+
+def test_kept_fields_have_one_value_for_each_segment():
+    rows = fl.items(DOCUMENTS).pack(4, keep=["url", "score"])
+    assert [(row["url"], row["score"]) for row in rows] == [(["a", "b"], [1, 2]), (["b"], [2])]
+    for batch in *rows.batch(2).collate(), *rows.batch(2).collate(pad=0):
+        assert (batch["url"], batch["score"]) == ([["a", "b"], ["b"]], [[1, 2], [2]])
+    whole = fl.items(DOCUMENTS).pack(2, split=False, too_long="truncate", keep=["url", "score"])
+    assert [(row["ids"].tolist(), row["url"]) for row in whole] == [([1, 2], ["a"]), ([4, 5], ["b"])]
+
+
+def test_a_field_that_is_not_kept_or_not_there_is_named():
+    with pytest.raises(TypeError, match=r"keep=\['score'\]"):
+        list(fl.items(DOCUMENTS).pack(4, keep="url"))
+    with pytest.raises(KeyError, match="keep names the field 'uri'"):
+        list(fl.items(DOCUMENTS).pack(4, keep="uri"))
+
+
+@pytest.mark.parametrize("options", [{}, {"end_token": 9, "pad": 8}, {"split": False, "too_long": "drop"}])
+@pytest.mark.parametrize("collating", [{}, {"dtype": "int64"}])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: np.arange(n % 11, dtype=np.uint16),
+        lambda n: np.arange(n % 11, dtype=np.int32 if n == 20 else np.int16),
+        lambda n: np.full((n % 11, 2), n, np.float32),
+        lambda n: {"input_ids": [n] * (n % 11), "attention_mask": np.ones(n % 11, bool)},
+    ],
+)
+def test_batches_that_are_joined_at_once_equal_stacked_rows(make, collating, options):
+    batches = fl.items(range(40)).map(make).pack(8, **options).batch(3)
+    at_once, stacked = list(batches.collate(**collating)), list(batches.map(list).collate(**collating))
+    assert plain(at_once) == plain(stacked)
+    for one, other in zip(at_once, stacked, strict=True):
+        assert [(name, array.dtype) for name, array in one.items()] == [(name, a.dtype) for name, a in other.items()]
+
+
+def test_a_source_may_reuse_an_array_that_fills_whole_rows():
+    def reusing():
+        array = np.zeros(4, int)
+        for n in range(3):
+            array[:] = n
+            yield array
+
+    [batch] = fl.items(reusing).pack(2).batch(6).collate()
+    assert batch["tokens"][:, 0].tolist() == [0, 0, 1, 1, 2, 2]

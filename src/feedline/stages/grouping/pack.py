@@ -35,6 +35,8 @@ class Pack(Unary):
     too_long: Literal["raise", "truncate", "drop"]
     buffer: BufferSpec
     keep: tuple[str, ...] = ()
+    joins: bool = True
+    """Otherwise it gives `Unjoined` rows, which `stacked_rows.py` makes into batches."""
 
     name = "pack"
     per_lane = True
@@ -111,11 +113,12 @@ class _Cutter:
             raise stream.ctx.diverged(f"a sequence that {self._stage.label} had cut {problem}")
         self._saved = None
 
-    def _items(self) -> Iterator[dict[str, Any]]:
-        from numpy import ndarray
+    def _items(self) -> Iterator[Any]:
+        from numpy import concatenate, ndarray
 
         stage, rows, backlog, log = self._stage, self._rows, self._backlog, self._lineage.append
         stream, row_length = backlog.input, stage.row_length
+        make_row = rows.row if stage.joins else rows.unjoined
         restored = [self._cut] if backlog.restored else []
         backlog.note()
         rows_between_positions = rows_left = max(1, _TOKENS_BETWEEN_POSITIONS // row_length)
@@ -125,12 +128,18 @@ class _Cutter:
         room = row_length
         # `first_token` is where the row's first segment starts in its sequence, and `start` where the next one will.
         start = first_token = self._used
-        first = stream.count() - len(restored)
-        for index, tokens in enumerate(chain(restored, () if backlog.ended else stream.items), first):
-            ready = type(tokens) is ndarray and tokens.dtype is rows.ready_dtype and tokens.ndim == 1
-            if not ready and index >= first + len(restored):
+        read = stream.count()
+        for index, tokens in enumerate(chain(restored, () if backlog.ended else stream.items), read - len(restored)):
+            if index < read:
+                pass  # The restore has made it ready.
+            elif type(tokens) is not ndarray or tokens.dtype is not rows.plain_dtype or tokens.ndim != 1:
                 tokens = stage.tokens(rows, tokens, stream)
+            elif rows.plain_end is not None:
+                tokens = concatenate((tokens, rows.plain_end))
             left = len(tokens) - start
+            if room == row_length and not left % room and not stage.joins:
+                # Joined rows would take all of it before the next is read, so its maker may be reusing the array.
+                tokens = tokens.copy()
             while left >= room:
                 segments.append(tokens[start : start + room])
                 indices.append(index)
@@ -139,7 +148,7 @@ class _Cutter:
                 self._used = start = start + room if left else 0
                 self._cut, self._row_start = tokens, index
                 log((indices, lengths, first_token))
-                yield rows.row(segments, lengths, 0)
+                yield make_row(segments, lengths, 0)
                 segments, indices, lengths, room, first_token = [], [], [], row_length, start
                 if not (rows_left := rows_left - 1) or index >= backlog.due:
                     backlog.note()
@@ -152,7 +161,7 @@ class _Cutter:
         self._used, backlog.ended = 0, True
         if segments:
             log((indices, lengths, first_token))
-            yield rows.row(segments, lengths, room)
+            yield make_row(segments, lengths, room)
 
 
 class _Fitter:
@@ -199,13 +208,13 @@ class _Fitter:
             insort(self._lengths, length)
         waiting.append(index)
 
-    def _items(self) -> Iterator[dict[str, Any]]:
+    def _items(self) -> Iterator[Any]:
         backlog, row_length, admit = self._backlog, self._stage.row_length, self._admit
         sequences, by_length, all_lengths, incoming = self._sequences, self._by_length, self._lengths, backlog.incoming
         max_age = MAX_AGE * (self._stage.buffer.buffer_size or sys.maxsize)
         for held in list(backlog.held):
             admit(held)
-        oldest = backlog.oldest
+        oldest, make_row = backlog.oldest, self._rows.row if self._stage.joins else self._rows.unjoined
         while True:
             segments: list[Tokens] = []
             indices: list[int] = []
@@ -233,4 +242,4 @@ class _Fitter:
             if not segments:
                 return
             self._lineage.append((indices, lengths, 0))
-            yield self._rows.row(segments, lengths, room)
+            yield make_row(segments, lengths, room)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,10 @@ import numpy as np
 Tokens: TypeAlias = Any
 """A sequence that is ready to go into rows: a bare array, or `_Fields`. Both have a length and can be sliced."""
 
+Unjoined: TypeAlias = tuple["Rows", list[Tokens], list[int], int]
+"""A row that has yet to be joined: what will join it, and the arguments of its method `row`."""
+
+_DTYPE = attrgetter("dtype")
 _CHECKED_TOKENS = 16
 _ADDED = ("segment_ids", "positions")
 _TOKEN_FIELDS = frozenset({"tokens", "input_ids", "token_ids", "ids", "labels", "targets", "target_ids"})
@@ -33,6 +38,9 @@ class _Fields:
     def __len__(self) -> int:
         return self.length
 
+    def copy(self) -> _Fields:
+        return _Fields({name: array.copy() for name, array in self.arrays.items()}, self.kept, self.length)
+
     def __getitem__(self, span: slice) -> _Fields:
         arrays = {name: array[span] for name, array in self.arrays.items()}
         return _Fields(arrays, self.kept, len(range(self.length)[span]))
@@ -51,10 +59,9 @@ class Rows:
         self._fillers: dict[tuple[str, str, Any], Any] = {}
         self._counting = np.arange(length + 1, dtype=np.int32)
         self._zeros = np.zeros(length, np.int32)
-        self._padded_dtype: Any = None
-        """The type of the last bare row, for which the pad has been found to fit."""
-        self.ready_dtype: Any = None
-        """An item that is a plain array of this type, with one dimension, is what `tokens` would return for it."""
+        self.plain_dtype: Any = None
+        """For an array of this type with one dimension, `tokens` would only append `plain_end`, if there is one."""
+        self.plain_end: Any = None
 
     def tokens(self, item: Any) -> Tokens:
         """An item as checked arrays, with the end token."""
@@ -62,10 +69,9 @@ class Rows:
         if not is_dict and self._bare == "tokens":
             array = _array("tokens", item)
             if array.shape[1:] == self._layout["tokens"]:  # type: ignore[index]
-                if self._ends:
-                    return np.concatenate((array, self._filler("end_token", "tokens", array)))
-                self.ready_dtype = array.dtype if array.ndim == 1 else None
-                return array
+                end = self._filler("end_token", "tokens", array) if self._ends else None
+                self.plain_dtype, self.plain_end = array.dtype if array.ndim == 1 else None, end
+                return array if end is None else np.concatenate((array, end))
         kept = self._kept(item) if self._keep else {}
         parts = item.items() if is_dict else [("tokens", item)]
         arrays = {name: _array(name, value) for name, value in parts if name not in kept}
@@ -122,17 +128,16 @@ class Rows:
             return cut(tokens)
         return _Fields({name: cut(array) for name, array in tokens.arrays.items()}, tokens.kept, self._length)
 
-    def row(self, segments: Sequence[Tokens], lengths: list[int], spare: int) -> dict[str, Any]:
+    def unjoined(self, segments: list[Tokens], lengths: list[int], spare: int) -> Unjoined:
+        return self, segments, lengths, spare
+
+    def row(self, segments: list[Tokens], lengths: list[int], spare: int) -> dict[str, Any]:
         """Join segments, and fill the `spare` columns that they leave."""
-        row: dict[str, Any]
-        if self._bare is None:
-            row = {name: self._join(name, [s.arrays[name] for s in segments], spare) for name in segments[0].arrays}
-            for name in self._keep:
-                row[name] = PerSegment([segment.kept[name] for segment in segments])
-        elif spare or segments[0].dtype is not self._padded_dtype:
-            row, self._padded_dtype = {self._bare: self._join(self._bare, segments, spare)}, segments[0].dtype
-        else:
-            row = {self._bare: np.concatenate(segments)}
+        row: dict[str, Any] = {}
+        for name in self._layout or ():
+            row[name] = np.concatenate(self._parts(name, segments, spare))
+        for name in self._keep:
+            row[name] = PerSegment([segment.kept[name] for segment in segments])
         counting = self._counting
         ids, positions = counting[1 : len(lengths) + 1].repeat(lengths), [counting[:length] for length in lengths]
         if spare:
@@ -141,15 +146,47 @@ class Rows:
         row["segment_ids"], row["positions"] = ids, np.concatenate(positions)
         return row
 
+    def stacked(self, rows: list[Unjoined]) -> dict[str, Any] | None:
+        """What stacking these rows would give, or `None` if a field has several types, which `collate` has to judge."""
+        segments: list[Tokens] = []
+        numbers: list[int] = []
+        lengths: list[int] = []
+        for _, own, own_lengths, spare in rows:
+            segments += own
+            numbers += range(1, len(own) + 1)
+            lengths += own_lengths
+            if spare:
+                numbers.append(0)
+                lengths.append(spare)
+        padded, shape = len(lengths) > len(segments), (len(rows), self._length)
+        batch: dict[str, Any] = {}
+        for name, token_shape in (self._layout or {}).items():
+            if padded:
+                parts = [part for _, own, _, spare in rows for part in self._parts(name, own, spare)]
+            else:
+                parts = self._parts(name, segments, 0)
+            if len(set(map(_DTYPE, parts))) > 1:
+                return None
+            batch[name] = np.concatenate(parts).reshape(shape + token_shape)
+        for name in self._keep:
+            batch[name] = [PerSegment([segment.kept[name] for segment in row[1]]) for row in rows]
+        counting, zeros = self._counting, self._zeros
+        positions = [(counting if number else zeros)[:length] for number, length in zip(numbers, lengths, strict=True)]
+        batch["segment_ids"] = np.array(numbers, np.int32).repeat(lengths).reshape(shape)
+        batch["positions"] = np.concatenate(positions).reshape(shape)
+        return batch
+
     def check(self, tokens: Tokens, cut: int) -> int:
         """A checksum of the tokens around a cut."""
         array = tokens if self._bare is not None else next(iter(tokens.arrays.values()))
         return zlib.crc32(array[max(0, cut - _CHECKED_TOKENS) : cut + _CHECKED_TOKENS].astype("<f8").tobytes())
 
-    def _join(self, name: str, parts: Sequence[Any], spare: int) -> Any:
+    def _parts(self, name: str, segments: list[Tokens], spare: int) -> list[Any]:
+        """One field of some segments, and its padding."""
+        parts = segments if self._bare is not None else [segment.arrays[name] for segment in segments]
         # Made for every row, so that a pad that does not fit is an error at the first row and not at the last.
         pad = self._filler("pad", name, parts[0])
-        return np.concatenate([*parts, pad.repeat(spare, axis=0)] if spare else parts)
+        return [*parts, pad.repeat(spare, axis=0)] if spare else parts
 
 
 def _end_tokens(token: Any, names: list[str]) -> dict[str, Any]:
