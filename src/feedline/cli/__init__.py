@@ -9,12 +9,12 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from feedline.cli import check, convert, peek, profile, state
+from feedline.cli import check, convert, origins, peek, profile, state
 from feedline.cli.output import one_line
 from feedline.cli.reading import with_flags
 from feedline.core.terminal import printable
 
-_COMMANDS = {"peek": peek, "check": check, "convert": convert, "profile": profile, "state": state}
+_COMMANDS = {"peek": peek, "check": check, "convert": convert, "profile": profile, "state": state, "origins": origins}
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 2, 130, 141
 
 

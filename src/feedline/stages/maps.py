@@ -181,7 +181,7 @@ class Filter(Dropping):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         drops = DropLog(ctx, self.source, mark)
         items = self._kept(ctx, drops) if self.decided_at is None else self._decided(drops, self.decided_at)
-        return Cursor(items, drops.mark, trace=drops.input.trace)
+        return Cursor(items, drops.mark, trace=drops.input.trace, lineage=drops.lineage)
 
     def _kept(self, ctx: Context, drops: DropLog) -> Iterator[Any]:
         stream, drop = drops.input, drops.drop
