@@ -122,10 +122,6 @@ def test_whole_sequences_waste_under_two_percent_and_a_restore_stays_short():
     assert source.reads <= 4500
 
 
-def plain(rows):
-    return [{name: np.asarray(value).tolist() for name, value in row.items()} for row in rows]
-
-
 def test_one_end_token_and_one_pad_go_only_where_a_token_belongs():
     item = {"input_ids": [5, 6], "attention_mask": [1, 1], "labels": [-100, 6]}
     [row] = plain(fl.items([item]).pack(4, end_token=99, pad=7))
