@@ -12,7 +12,7 @@ from feedline.core.errors import DataError, FeedlineError
 from feedline.io.compression import BrokenStream, decompress
 
 CHUNK_BYTES = 1 << 16
-_PIECE_BYTES = 1 << 26
+LONG_READ_BYTES = 1 << 25
 NEXT_FILE = 'Pass on_error="skip" to go on with the next file.'
 RAISE_LIMIT = 'Raise max_record_bytes if it is sound, or pass on_error="skip" to leave it out.'
 NEXT_RECORD = 'Pass on_error="skip" to leave out such records.'
@@ -97,15 +97,19 @@ class Source:
     def read_exactly(self, count: int) -> bytes:
         """Read `count` bytes, or raise `DataError` if the file ends before them."""
         offset = self.stream.tell()
-        # A damaged length must not reserve memory for bytes that are not there, so a long read goes in pieces.
-        pieces, missing = [], count
-        while missing > 0 and (piece := self.stream.read(min(missing, _PIECE_BYTES))):
-            pieces.append(piece)
-            missing -= len(piece)
-        if missing:
+        if len(data := self.read_long(count)) < count:
             self.check_end()
             raise self.broken(f"is cut or damaged: it does not hold the {count:,} bytes expected at byte {offset:,}")
-        return b"".join(pieces)
+        return data
+
+    def read_long(self, count: int) -> bytes:
+        """Read up to `count` bytes. Unlike `stream.read`, it reserves no memory for bytes that are not there."""
+        if count <= LONG_READ_BYTES:
+            return self.stream.read(max(0, count))
+        data = io.BytesIO()
+        while piece := self.stream.read(min(count - data.tell(), LONG_READ_BYTES)):
+            data.write(piece)
+        return data.getvalue()
 
     def peek(self, count: int) -> bytes:
         """Return some of the next bytes, `count` at most, without using them up. Only the end gives none."""
@@ -145,7 +149,8 @@ class Source:
     def move_to(self, offset: int) -> None:
         """Seek, or read on up to `offset` or the end."""
         if self.seekable:
-            self.stream.seek(offset)
+            # A damaged length can lead past the largest offset that the file system takes.
+            self.stream.seek(offset if offset < 1 << 32 else min(offset, self.size()))
             return
         while (missing := offset - self.stream.tell()) > 0 and self.stream.read(min(missing, CHUNK_BYTES)):
             pass

@@ -3,14 +3,15 @@
 import gzip
 import json
 import struct
+import tarfile
 import tracemalloc
 import zipfile
 
 import pytest
 
 import feedline as fl
-from feedline.io.formats import json_values, table, tar
-from tests.io.sample_files import read_until_error, rest_from, state_after, tar_bytes, zip_bytes
+from feedline.io.formats import example, json_values, table, tar
+from tests.io.sample_files import read_until_error, rest_from, state_after, tar_bytes, tfrecord_bytes, zip_bytes
 
 
 def read_within(pipe, most_bytes):
@@ -119,3 +120,31 @@ def test_quotes_that_open_again_on_every_line_end_the_file_and_take_no_square_ti
 def test_the_layout_is_not_sought_in_millions_of_blank_lines(put):
     with pytest.raises(fl.DataError, match="no row that ends near its start"):
         list(fl.read_csv(put("a.csv", "\n" * 10**7 + "a,b\n1,2\n")))
+
+
+def field(number, data):
+    length = bytes([len(data) & 127 | 128, len(data) >> 7 & 127 | 128, len(data) >> 14])
+    return bytes([number << 3 | 2]) + length + data
+
+
+@pytest.mark.parametrize(
+    ("kind", "sound", "large"),
+    [(3, field(1, bytes(60_000)), field(1, bytes(70_000))), (1, b"\n\0" * 2000, b"\n\0" * 2100)],
+    ids=["integers", "strings"],
+)
+def test_an_example_has_a_limited_number_of_values(put, monkeypatch, kind, sound, large):
+    monkeypatch.setattr(example, "MAX_MEMBER_BYTES", 2**20)
+    records = [field(1, field(1, field(1, b"x") + field(2, field(kind, values)))) for values in (sound, large)]
+    items, error = read_until_error(fl.read_tfrecord(put("a", tfrecord_bytes(records)), max_record_bytes=2**20))
+    assert [len(item["x"]) for item in items] == [60_000 if kind == 3 else 2000]
+    assert "more than 65,536 integers or 2,048 strings and features" in str(error)
+
+
+@pytest.mark.parametrize("size", [2**29, 2**50, 2**80])
+def test_a_tar_member_that_claims_more_than_the_file_holds_reserves_nothing(put, size):
+    member = tarfile.TarInfo("a")
+    member.size = size
+    errors = []
+    pipe = fl.read_tar(put("a.tar", member.tobuf(tarfile.GNU_FORMAT) + bytes(1024)), on_error=errors.append)
+    assert read_within(pipe, 2**26)[0] == []
+    assert "ends inside member a, at byte 1,536" in str(errors[-1])

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from feedline.core.extras import require
+from feedline.io.formats.format import MAX_MEMBER_BYTES
 
 # For each message, its fields in the order of their numbers: (name, type, repeated). A map is a list of entries on
 # the wire, and an Example is a SequenceExample without the second field.
@@ -22,9 +23,20 @@ _MESSAGES = {
 }
 
 
+# An integer can be one byte on the wire, and a string or a feature two. Parsed, they take 30 to 100 times that. So a
+# record may have one of them for so many bytes of `max_record_bytes`. A lower limit leaves the default's counts.
+_BYTES_FOR_AN_INTEGER = 16
+_BYTES_FOR_A_FIELD = 512
+_CONTINUED = bytes(range(128, 256))
+
+
+class TooManyValues(ValueError):
+    pass
+
+
 @cache
-def example_parser() -> Callable[[bytes], dict[str, Any]]:
-    """Return a function that gives a record's features by name, or raises `ValueError`.
+def example_parser() -> Callable[..., dict[str, Any]]:
+    """Return `parse(data, limit)`, which gives a record's features by name, or raises `ValueError`.
 
     A feature is a list of bytes, or a NumPy array of float32 or int64. A sequence is a list of such features.
     """
@@ -40,7 +52,13 @@ def example_parser() -> Callable[[bytes], dict[str, Any]]:
         stored = getattr(feature, kind).value[:]
         return stored if kind == "bytes" else np.array(stored, kind)
 
-    def parse(data: bytes) -> dict[str, Any]:
+    def parse(data: bytes, limit: int) -> dict[str, Any]:
+        budget = max(limit, MAX_MEMBER_BYTES)
+        if len(data) * _BYTES_FOR_A_FIELD > 2 * budget and _spend(memoryview(data), "Example", budget) < 0:
+            most = (
+                f"{budget // _BYTES_FOR_AN_INTEGER:,} integers or {budget // _BYTES_FOR_A_FIELD:,} strings and features"
+            )
+            raise TooManyValues(f"the record holds more than {most}, the most that max_record_bytes allows")
         try:
             example = from_bytes(data)
         except decode_error as error:
@@ -55,6 +73,36 @@ def example_parser() -> Callable[[bytes], dict[str, Any]]:
         return record
 
     return parse
+
+
+def _spend(data: memoryview, message: str, budget: int) -> int:
+    """Walk a message without building it, and return what is left of the budget, or less than 0 once that is spent."""
+    fields, at = _MESSAGES[message], 0
+    while at < len(data) and budget >= 0:
+        tag, at = _varint(data, at)
+        budget -= _BYTES_FOR_A_FIELD
+        if tag & 7 == 0:
+            at = _varint(data, at)[1]
+        elif tag & 7 != 2:
+            at += {1: 8, 5: 4}.get(tag & 7, 0)
+        else:
+            length, at = _varint(data, at)
+            kind = fields[(tag >> 3) - 1][1] if 0 < tag >> 3 <= len(fields) else None
+            if kind in _MESSAGES:
+                budget = _spend(data[at : at + length], kind, budget)
+            elif kind == "TYPE_INT64":
+                budget -= _BYTES_FOR_AN_INTEGER * len(bytes(data[at : at + length]).translate(None, _CONTINUED))
+            at += length
+    return budget
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * place
+        if byte < 128:
+            return value, at + place + 1
+    raise ValueError("A number in the message is cut.")
 
 
 def _example_class() -> Any:

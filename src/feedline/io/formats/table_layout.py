@@ -207,12 +207,12 @@ def _header_index(text: Text, rows: list[_Row], lines: list[str], *, guessed: bo
     names_one_of_many = rows[0].filled == 1 and len(rows[0].cells) == width and found.filled > 1
     if not (is_header or names_one_of_many):
         return 0
-    set_apart = found.first > rows[index - 1].end
+    is_certain = not guessed or len(rows[0].cells) > 1
+    set_apart = found.first > rows[index - 1].end and (is_certain or bool(body))
     columns = zip(*(row.cells for row in body if len(row.cells) == width), strict=True)
     over_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in columns)
     one_cell_each = all(row.filled == 1 for row in rows[:index])
     # The delimiter was guessed from even rows. Unless the first line has it too, they may be one column of lists.
-    is_certain = not guessed or len(rows[0].cells) > 1
     wide_and_even = is_certain and width > 2 and {len(row.cells) for row in body} == {width}
     if is_header and ((one_cell_each and (over_numbers or set_apart or wide_and_even)) or (over_numbers and set_apart)):
         return index

@@ -13,7 +13,7 @@ from typing import Any
 
 from feedline.core.errors import DataError
 from feedline.core.terminal import log
-from feedline.io.source import CHUNK_BYTES, NEXT_FILE, Source
+from feedline.io.source import CHUNK_BYTES, LONG_READ_BYTES, NEXT_FILE, Source
 
 HEADER_BYTES = 512
 RECORD_BYTES = 20 * HEADER_BYTES
@@ -83,7 +83,7 @@ def members(source: Source, offset: int, limit: int, *, with_data: bool = True) 
         padded = (size + 511) & -512
 
         if kind in _FILES and size <= limit and with_data and (size or not name.endswith("/")):
-            data = read(size)
+            data = read(size) if size <= LONG_READ_BYTES else source.read_long(size)
             if len(data) + len(read(padded - size)) < padded:
                 raise _cut_member(source, name)
             yield first, size, name, data

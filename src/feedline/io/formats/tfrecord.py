@@ -5,12 +5,13 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO
 
 from feedline.core.extras import require
-from feedline.io.formats.example import example_parser
+from feedline.io.formats.example import TooManyValues, example_parser
 from feedline.io.formats.format import Block, FilePosition, Format, arrive, in_blocks
-from feedline.io.source import CHUNK_BYTES, Source
+from feedline.io.source import CHUNK_BYTES, LONG_READ_BYTES, RAISE_LIMIT, Source
 
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
@@ -49,7 +50,7 @@ class TFRecord(Format):
 
     def _records(self, source: Source, offset: int, stop: int | None) -> Iterator[tuple[int, int, Any]]:
         checksum = _masked_crc()
-        parse = None if self.raw else example_parser()
+        parse = None if self.raw else partial(example_parser(), limit=self.max_record_bytes)
         source.move_to(offset)
         read = source.stream.read
         while not arrive(source, offset, stop):
@@ -66,10 +67,10 @@ class TFRecord(Format):
             size = _HEADER.size + length + _FOOTER_BYTES
             if length > self.max_record_bytes:
                 yield offset, size, source.too_large(f"byte {offset:,}", self.max_record_bytes)
-                source.move_to(min(offset + size - _FOOTER_BYTES, source.size() if source.seekable else 1 << 63))
+                source.move_to(offset + size - _FOOTER_BYTES)
                 data = None
             else:
-                data = read(length)
+                data = read(length) if length <= LONG_READ_BYTES else source.read_long(length)
             if len(footer := read(_FOOTER_BYTES)) < _FOOTER_BYTES:
                 source.check_end()
                 raise source.broken(f"ends inside the record at byte {offset:,}")
@@ -84,6 +85,8 @@ def _record(source: Source, offset: int, data: bytes, sound: bool, parse: Callab
         return source.fault(f"byte {offset:,}", "the record does not match its checksum")
     try:
         return parse(data) if parse else data
+    except TooManyValues as error:
+        return source.fault(f"byte {offset:,}", str(error), RAISE_LIMIT)
     except ValueError:
         advice = 'Pass raw=True to get the bytes, or on_error="skip" to leave out such records.'
         return source.fault(f"byte {offset:,}", "the record is not an Example or SequenceExample", advice)
