@@ -82,11 +82,13 @@ def tar(rng):
     assert is_prefix(read(WebDataset(), cut, rng)[0], samples)
 
     if headers:
+        written = _contents(members)
         content = _with_field_changed(content, rng.choice(headers), rng)
         members, whole, _ = _tarfile_members(content)
         records, error = read(Tar(), content, rng)
         records, members = _contents(records), _contents(members)
-        assert is_prefix(records, members) or (not whole and is_prefix(members, records))
+        # `tarfile` takes some odd headers for the end of the archive.
+        assert records == written or is_prefix(records, members) or (not whole and is_prefix(members, records))
         assert error or len(records) >= len(members)
 
 

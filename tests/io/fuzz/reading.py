@@ -33,7 +33,7 @@ def _until_error(blocks):
 
 
 def read(format, content, rng):
-    """Return the records before the first error, and that error. Unpacking, resuming and dividing must change nothing."""
+    """Return the records before the first error, and that error. gzip, resuming and dividing must change nothing."""
     blocks = _blocks(format, content)
     records, error = _until_error(blocks)
     unpacked, unpacked_error = _until_error(_blocks(format, gzip.compress(content, 1)))
