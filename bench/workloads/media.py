@@ -26,7 +26,10 @@ SCALE, RATIO, BATCH = (0.08, 1.0), (3 / 4, 4 / 3), 32
 def cpu_seconds():
     import psutil
 
-    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+    me = psutil.Process()
+    # The third and fourth times are those of children that have ended.
+    others = sum(me.cpu_times()[2:4]) + sum(sum(child.cpu_times()[:4]) for child in me.children(recursive=True))
+    return time.process_time() + others
 
 
 def cpu_race(bench, sides, unit, rounds):
@@ -54,7 +57,7 @@ def write_image_folder(folder, pictures, count):
     for number in range(count):
         (folder / str(number % 10)).mkdir(exist_ok=True)
         data = files[number % len(files)]
-        (folder / str(number % 10) / f"{number}.jpg").write_bytes(data[:100] if number % 100 == 50 else data)
+        (folder / str(number % 10) / f"{number}.jpg").write_bytes(data[:100] if number % 100 == 5 else data)
 
 
 def tally(batches):
@@ -149,7 +152,7 @@ def with_dali(samples):
 def race_crops(bench, name, pictures, count, at_least, rounds):
     from torch.utils.data import DataLoader
 
-    folder = dataset(f"photographs-{name}-{count}", lambda folder: write_image_folder(folder, pictures(), count))
+    folder = dataset(f"photos-{name}-{count}", lambda folder: write_image_folder(folder, pictures(), count))
     images = fl.image_folder(folder)
     samples = [(str(sample["image"]), sample["label"]) for sample in images]
     peer = DataLoader(
@@ -178,7 +181,7 @@ def crops(bench: Bench) -> None:
     """Class folders of JPEGs of quality 90, one in a hundred cut short, into batches of 32 as bytes."""
     from bench.photographs import fitted
 
-    race_crops(bench, "small", partial(fitted, (500, 375)), bench.size(512, quick=64), 3, rounds=3)
+    race_crops(bench, "small", partial(fitted, (500, 375)), bench.size(384, quick=64), 3, rounds=3)
 
 
 @workload("The same from 2048x1536, enlarged photographs")
@@ -186,7 +189,7 @@ def large_crops(bench: Bench) -> None:
     """No photograph at hand is that large. Enlarged ones are smoother than a camera's, which favours feedline."""
     from bench.photographs import fitted
 
-    race_crops(bench, "enlarged", partial(fitted, (2048, 1536)), bench.size(96, quick=8), 5, rounds=2)
+    race_crops(bench, "enlarged", partial(fitted, (2048, 1536)), bench.size(64, quick=8), 5, rounds=2)
 
 
 @workload("The same from 2048x1536, tiled photographs")
@@ -194,7 +197,7 @@ def sharp_large_crops(bench: Bench) -> None:
     """These are sharp down to the pixel, so that more time goes into Huffman codes, which no decoder can pass over."""
     from bench.photographs import tiled
 
-    race_crops(bench, "tiled", partial(tiled, (2048, 1536)), bench.size(64, quick=8), 5, rounds=2)
+    race_crops(bench, "tiled", partial(tiled, (2048, 1536)), bench.size(32, quick=8), 5, rounds=2)
 
 
 def centre_with_pillow(file):
