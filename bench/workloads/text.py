@@ -1,6 +1,8 @@
 """A whole text pipeline: JSON Lines, a shuffle buffer, a cheap tokenizer, packing and collating."""
 
 import json
+import logging
+import os
 import random
 import string
 
@@ -126,8 +128,6 @@ def _encode_payload(record):
 
 def with_zephon(paths, buffer=BUFFER, **options):
     """Zephon shuffles pointers to records, in blocks of the buffer's length. `options` go to `Pipeline.options`."""
-    import os
-
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import MixtureSpec, StaticMixtureWorkSource
@@ -148,22 +148,42 @@ def with_zephon(paths, buffer=BUFFER, **options):
 def packed(bench: Bench) -> None:
     """200,000 records of 1 KB with no workers, beside a hand-written loop that fills each batch in place."""
     paths, buffer = corpus(bench.size(RECORDS)), bench.size(BUFFER)
+    for loop in fl.Loader(pipeline(paths, buffer)), by_hand(paths, buffer):
+        next(iter(loop))  # For the imports.
     sides = {
         "feedline": lambda: tally(fl.Loader(pipeline(paths, buffer))),
         "by hand": lambda: tally(by_hand(paths, buffer)),
     }
-    bench.race(sides, unit="tokens", rounds=3).rate("feedline", "by hand", at_least=0.8)
+    bench.race(sides, unit="tokens", rounds=3, warm_up=False).rate("feedline", "by hand", at_least=0.8)
+
+
+def _asking(loader):
+    for batch in loader:
+        if not loader.origins()[-1].exact:
+            raise ValueError("An origin was not found.")
+        yield batch
+
+
+@workload("The text pipeline, with origins() at every step")
+def origins(bench: Bench) -> None:
+    """Half of the records. With workers, they are started before the clock is, and the trainer replays their lanes."""
+    pipe = pipeline(corpus(bench.size(RECORDS // 2)), bench.size(BUFFER))
+    for what, options, rounds in ("no workers", {}, 3), ("2 workers, 2 lanes", {"workers": 2, "lanes": 2}, 1):
+        with fl.Loader(pipe, uneven="keep", **options) as loader:
+            sides = {what: lambda: tally(loader), f"{what}, asking": lambda: tally(_asking(loader))}
+            bench.race(sides, unit="tokens", rounds=rounds, warm_up=bool(options)).time(*reversed(sides), at_most=1.25)
 
 
 @workload("The same text pipeline in Zephon and Grain")
 def packed_peers(bench: Bench) -> None:
-    """A tenth of the records and of the buffer, all in one process.
+    """A twentieth of the records and a tenth of the buffer, all in one process.
 
     Zephon runs with its default threads and with its inline runner. It drops a last row that is not full, so the sides
     are only checked to give the same tokens within 1%.
     """
-    paths, buffer = corpus(bench.size(RECORDS // 10)), bench.size(BUFFER // 10)
+    paths, buffer = corpus(bench.size(RECORDS // 20)), bench.size(BUFFER // 10)
     expected = tally(by_hand(paths, buffer))
+    logging.getLogger("zephon").setLevel(logging.ERROR)
 
     def checked(batches):
         if not 0.99 * expected <= (found := tally(batches)) <= expected:

@@ -1,14 +1,19 @@
 """Each record holds its own file and number, so an item's content is a model of what its origins must be."""
 
 import gzip
+import io
 import json
 import pickle
 import random
+import tarfile
 import warnings
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
@@ -337,3 +342,68 @@ def test_an_error_names_the_place_of_its_own_record(name, how, paths):
         list(getattr(pipe, how)(fail_on_one))
     # Record 20 is on line 22, since a blank line comes before it.
     assert f"{paths[1]}, line 22" in caught.value.__notes__[0]
+
+
+def test_a_replay_leaves_out_the_maps_that_no_later_stage_depends_on():
+    calls = []
+    loader = fl.Loader(fl.items(memory(12)).zip_longest(fl.items("ab")).map(calls.append).shuffle(3).batch(2), lanes=2)
+    found = [origin.index for _ in loader for origin in loader.origins()]
+    assert (sorted(found), len(calls)) == (sorted([*range(12), 0, 1]), 12)
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_origins_after_a_run_has_been_changed(lanes, paths):
+    def build(buffer, size, blocked):
+        kept = fl.read_jsonl(paths).filter(lambda record: record["n"] % 7 != blocked)
+        return fl.Loader(kept.shuffle(buffer).batch(size), lanes=lanes, uneven="keep")
+
+    loader = build(16, 4, 0)
+    list(islice(loader, 6))
+    for replayed in False, True:
+        changed = build(9, 3, 1)
+        changed.load_state_dict(loader.state_dict(), allow_changes=True)
+        if replayed:  # Once a pass is closed, its logs are gone.
+            batch = next(iter(changed))
+            assert places(changed.origins()) == records_in(batch)
+        else:
+            check(changed)
+
+
+def test_a_replay_knows_the_skips_of_a_long_pass():
+    pipe = fl.items(range(4000)).map(lambda n: n // (n % 3 > 0), on_error="skip", max_skips=None).shuffle(50).batch(64)
+    loader = fl.Loader(pipe.zip_longest(fl.items([])))
+    for step, (batch, _) in enumerate(loader):
+        if step % 9 == 0:
+            assert places(loader.origins()) == [(None, n) for n in batch]
+
+
+def write_tar(path, rows):
+    with tarfile.open(path, "w") as tar:
+        for row in rows:
+            member = tarfile.TarInfo(f"{row['n']}.txt")
+            member.size = len(data := row["x"].encode())
+            tar.addfile(member, io.BytesIO(data))
+
+
+FORMATS = {
+    "csv": lambda path, rows: Path(path).write_text("n,x\n" + "".join(f'{row["n"]},"{row["x"]}\n"\n' for row in rows)),
+    "json": lambda path, rows: Path(path).write_text(json.dumps(rows)),
+    "lines": lambda path, rows: Path(path).write_text("".join(f"{row}\n" for row in rows)),
+    "parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=300),
+    "webdataset": write_tar,
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_numbers_its_records_from_the_start_of_the_file(name, tmp_path):
+    rng, path = random.Random(0), str(tmp_path / "data")
+    FORMATS[name](path, [{"n": n, "x": rng.randbytes(700).hex()} for n in range(900)])
+    pipe = getattr(fl, f"read_{name}")(path)
+    records, loader = list(pipe), fl.Loader(pipe, lanes=2, uneven="keep")
+    loader.advance(401)
+    resumed = fl.Loader(pipe, uneven="keep")
+    resumed.load_state_dict(loader.state_dict())
+    for each in loader, resumed:
+        for record in islice(each, 0, None, 61):
+            [origin] = each.origins()
+            assert (origin.path, records[origin.index], origin.read()) == (path, record, record)

@@ -16,6 +16,7 @@ from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.padding import Padding
 from feedline.run.lanes.round_robin import ABSENT, LaneRoundRobin
 from feedline.run.origins.observer import OriginObserver
+from feedline.stages.shuffle import Shuffle
 from feedline.workers.global_seeds import preserved_globals
 
 _MOST_FOLLOWED = 64
@@ -81,6 +82,16 @@ class OriginFinder:
             replay.close()
 
 
+def _without_last_maps(stage: Stage) -> Stage:
+    """Leave out the maps whose results no later stage looks at, such as decoding, and the agreement between ranks."""
+    if _MAPS in stage.traits or isinstance(stage, EqualSteps):
+        return _without_last_maps(*stage.inputs)
+    by_number = isinstance(stage, Shuffle) and stage.buffer.max_bytes is None and stage.checkpoint == "positions"
+    if by_number or Trait.SKIPS_BY_INDEX in stage.traits or isinstance(stage, LaneRoundRobin):
+        return stage.over(*map(_without_last_maps, stage.inputs))
+    return stage
+
+
 class _QuietRun(RunState):
     def count_skip(self, message: str) -> None:
         """The live run has counted and logged it."""
@@ -92,10 +103,7 @@ class _Replay:
     def __init__(self, plan: Stage, live: Driver) -> None:
         plan = rewrite(plan, lambda stage: stage.inputs[0] if _PREFETCHES in stage.traits else stage)
         compiled = compile_plan(plan, live.compiled.layout)
-        # The last maps change no origins, and neither does the agreement between ranks.
-        root = compiled.root
-        while _MAPS in root.traits or isinstance(root, EqualSteps):
-            (root,) = root.inputs
+        root = _without_last_maps(compiled.root)
         self.skips = live.run.skips
         run = _QuietRun(live.run.seed, live.run.epoch, timeout=live.run.timeout, observer=OriginObserver())
         self._driver = Driver(replace(compiled, root=root), live.state_before_last(), run)
