@@ -13,6 +13,7 @@ from feedline.pipe.base import PipeBase, T_co
 from feedline.stages.batch import Batch
 from feedline.stages.collate import Collate, check_options
 from feedline.stages.flatten import Unbatch
+from feedline.stages.grouping.stacked_rows import Collating
 from feedline.stages.map_each import OverMembers, SkipMembers
 from feedline.stages.maps import Map
 
@@ -125,4 +126,6 @@ class Batching(PipeBase[T_co]):
             raise ValueError("lengths=True and pad_axis are about padded fields, so they need pad.")
         if (to := check_options(to, pad_axis, dtype)) == "torch":
             require("torch", "torch", 'collate(to="torch")')
-        return self._of(Map(self._stage, Collate(to, pad, lengths, pad_axis, dtype, listed), "collate", light=True))
+        return self._of(
+            Collating(self._stage, Collate(to, pad, lengths, pad_axis, dtype, listed), "collate", light=True)
+        )
