@@ -4,7 +4,7 @@ PYTHON ?= python3
 # Without cached bytecode, every worker that a test or benchmark starts would first compile feedline.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench soak clean
+.PHONY: demo test test-slow lint bench soak pins clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/digits.py $(ARGS)
@@ -26,6 +26,14 @@ bench: .venv-bench/ready
 
 soak: .venv-soak/ready
 	.venv-soak/bin/python -m tests.soak $(ARGS)
+
+# After changing a requirement: install the newest releases that fit, and write them down.
+pins:
+	rm -rf .venv-pins && $(PYTHON) -m venv .venv-pins
+	.venv-pins/bin/python -m pip install --quiet -r requirements/torch.txt
+	.venv-pins/bin/python -m pip install --quiet -r requirements/dev.txt
+	.venv-pins/bin/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements/pins.txt
+	rm -rf .venv-pins
 
 clean:
 	rm -rf .venv-demo .venv-dev .venv-bench .venv-soak .bench_cache dist
@@ -52,10 +60,10 @@ endef
 	$(INSTALL) -e . psutil pytest
 	@touch $@
 
-.venv-dev/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/core-tests.txt
+.venv-dev/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/core-tests.txt requirements/pins.txt requirements/token-formats.txt
 	$(new-environment)
-	$(INSTALL) -r requirements/torch.txt
-	$(INSTALL) -r requirements/dev.txt
+	$(INSTALL) -c requirements/pins.txt -r requirements/torch.txt
+	$(INSTALL) -c requirements/pins.txt -r requirements/dev.txt
 	$(call torchdata-folder,0.9)
 	$(call torchdata-folder,0.11)
 	$(INSTALL) --upgrade --no-deps --target $(@D)/token-formats -r requirements/token-formats.txt

@@ -20,3 +20,12 @@ def test_an_import_from_a_later_layer_is_reported(tmp_path, module, source, foun
     path.parent.mkdir(parents=True)
     path.write_text(source)
     assert [fault.removeprefix(f"{path}:") for fault in faults(tmp_path / "feedline")] == found
+
+
+def test_files_that_import_each_other_are_reported_unless_one_does_so_for_types(tmp_path):
+    (core := tmp_path / "feedline" / "core").mkdir(parents=True)
+    (core / "a.py").write_text("from feedline.core.b import name")
+    (core / "b.py").write_text("def f():\n    from feedline.core import a")
+    assert list(faults(core.parent)) == ["These import each other: core/a.py -> core/b.py -> core/a.py"]
+    (core / "b.py").write_text("if TYPE_CHECKING:\n    from feedline.core import a")
+    assert list(faults(core.parent)) == []

@@ -3,13 +3,13 @@
 from feedline.core.buffers import DEFAULT_BUFFER, UNBOUNDED_BUFFER, BufferSpec
 from feedline.core.errors import DataError, FeedlineError, StateError, WorkerError
 from feedline.core.origins import Origin
-from feedline.insight.profile import profile
 from feedline.io.audio import decode_audio
 from feedline.io.images import center_crop, decode_image, random_resized_crop
 from feedline.io.normalizing import normalize
 from feedline.io.remote import NetworkError
 from feedline.io.video import decode_video
 from feedline.loader import Loader
+from feedline.loader.profile import profile
 from feedline.pipe import Pipe
 from feedline.pipe.branching import traverse
 from feedline.pipe.download import download

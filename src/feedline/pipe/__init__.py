@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from feedline.core.stage import WHOLE
-from feedline.pipe.base import T_co, exact_length
+from feedline.pipe.base import PipeBase, T_co, exact_length
 from feedline.pipe.batching import Batching
 from feedline.pipe.branching import Branching
 from feedline.pipe.bucketing import Bucketing
@@ -68,6 +68,9 @@ class Pipe(
 
     def __copy__(self) -> Pipe[T_co]:
         return self
+
+
+PipeBase._whole = Pipe
 
 
 def _unpickle(plan: bytes) -> Pipe[Any]:

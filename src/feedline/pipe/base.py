@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from feedline.core.stage import ENDLESS, WHOLE, Length, Stage, walk
 from feedline.run.alone import run_alone
@@ -15,6 +15,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class PipeBase(Generic[T_co]):
+    _whole: ClassVar[type[Pipe[Any]]]
+    """`Pipe`, which puts all the parts together and then sets this."""
+
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
 
@@ -26,9 +29,7 @@ class PipeBase(Generic[T_co]):
 
 
 def pipe_of(stage: Stage) -> Pipe[Any]:
-    from feedline.pipe import Pipe
-
-    return Pipe(stage)
+    return PipeBase._whole(stage)
 
 
 def stage_of(name: str, pipe: object) -> Stage:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from feedline.pipe.base import PipeBase, T_co
-from feedline.run.compile import compile_plan
+from feedline.run.compile import Compiled, compile_plan, name_nodes
 from feedline.run.lanes import ALONE
 
 
@@ -29,7 +29,6 @@ class Looking(PipeBase[T_co]):
 
     def _repr_html_(self) -> str:
         from feedline.insight.plan.graph import draw
-        from feedline.run.compile import Compiled, name_nodes
 
         try:
             return draw(compile_plan(self._stage, ALONE))

@@ -5,11 +5,15 @@ from __future__ import annotations
 import html
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from feedline.core.terminal import printable
-from feedline.insight.reporting.report import COLUMNS, NUMBERS, Report, StageReport
+from feedline.insight.reporting.columns import COLUMNS, NUMBERS
 from feedline.insight.reporting.timeline import Strand, Timeline
 from feedline.insight.text import duration
+
+if TYPE_CHECKING:
+    from feedline.insight.reporting.report import Report, StageReport
 
 _SLICES = 320
 _MOST_STRANDS = 8

@@ -10,25 +10,10 @@ from typing import Any
 
 from feedline.core.terminal import printable
 from feedline.insight.reporting.advice import Cause
+from feedline.insight.reporting.columns import COLUMNS, NUMBERS
+from feedline.insight.reporting.page import page
 from feedline.insight.reporting.timeline import Timeline, chrome_trace
 from feedline.insight.text import counted, duration, figure, table
-
-COLUMNS = (
-    "#",
-    "stage",
-    "made at",
-    "runs on",
-    "own time",
-    "per item",
-    "busy",
-    "hand-over",
-    "in",
-    "out",
-    "out/s",
-    "buffer",
-    "skips",
-)
-NUMBERS = frozenset(COLUMNS) - {"stage", "made at", "runs on"}
 
 
 @dataclass(frozen=True)
@@ -129,8 +114,6 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write a page with the table and a timeline. It is one file, runs no script and loads nothing."""
-        from feedline.insight.reporting.page import page
-
         _write(path, page(self, self._timeline))
 
 
