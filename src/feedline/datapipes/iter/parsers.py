@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from feedline.core import checks
 from feedline.core.errors import DataError
+from feedline.core.terminal import printable
 from feedline.datapipes import pytorch
 from feedline.datapipes.iter.archives import reading, runs
 from feedline.datapipes.iter.files import in_caller
@@ -93,7 +94,7 @@ def _rows(text: _Text, parse: Callable[[Any], Any], as_tuple: bool, with_path: b
         for row in map(tuple, rows) if as_tuple else rows:
             yield (path, row) if with_path else row
     except csv.Error as error:
-        error.add_note(f"In {path}, line {text.skip_lines + rows.line_num:,}.")
+        error.add_note(printable(f"In {path}, line {text.skip_lines + rows.line_num:,}."))
         raise
 
 
