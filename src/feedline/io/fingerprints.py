@@ -20,17 +20,19 @@ SAMPLED_FILES_OF_EQUAL_SIZE = 2048
 
 
 def contents_digest(paths: Sequence[Any], folder: str | None, sizes: Sequence[int | None] = ()) -> str | None:
-    """A digest of the first and last bytes of a sample of the local files, or None if one of them cannot be read."""
+    """A digest of the first and last bytes of a sample of the files, or None if one is a URL or cannot be read."""
     files_of_size = Counter(sizes)
     of_equal_size = [index for index, size in enumerate(sizes) if size and files_of_size[size] > 1]
     sample = {*_spread(range(len(paths)), SAMPLED_FILES), *_spread(of_equal_size, SAMPLED_FILES_OF_EQUAL_SIZE)}
     digest = hashlib.blake2b(digest_size=8)
     for index in sorted(sample):
-        if not is_url(path := os.fsdecode(paths[index])):
-            try:
-                digest.update(_ends(locate(path, folder)))
-            except (OSError, ValueError):
-                return None
+        # A URL would cost requests at every start, and the same files may be local in one run and remote in the next.
+        if is_url(path := os.fsdecode(paths[index])):
+            return None
+        try:
+            digest.update(_ends(locate(path, folder)))
+        except (OSError, ValueError):
+            return None
     return digest.hexdigest()
 
 

@@ -52,7 +52,11 @@ class Listing:
     def shape(self) -> dict[str, Any]:
         """What a checkpoint holds of the listing. Each call looks at the files anew."""
         contents = contents_digest(self.paths, self.folder, self.sizes)
-        return {"files": len(self.paths), "names and sizes": self.digest, "contents": contents}
+        return {
+            "files": len(self.paths),
+            "names and sizes": self.digest,
+            **({"contents": contents} if contents else {}),
+        }
 
     @cached_property
     def digest(self) -> str:

@@ -67,6 +67,15 @@ def test_copied_files_resume(paths, tmp_path, naming):
     )
 
 
+def test_files_that_moved_to_a_store_resume(paths, tmp_path):
+    import fsspec
+
+    _, state = state_after(fl.Loader(fl.read_lines(paths)), 7)
+    urls = [f"memory://{tmp_path.name}/{os.path.basename(path)}" for path in paths]
+    fsspec.filesystem("memory").put(paths, urls)
+    assert rest_from(fl.Loader(fl.read_lines(urls)), state) == ["3b", "4a", "4b"]
+
+
 def test_finished_files_of_a_list_may_be_removed(paths):
     _, state = state_after(fl.Loader(fl.read_lines(fl.items(paths))), 7)
     os.remove(paths[0])
