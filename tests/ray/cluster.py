@@ -17,6 +17,8 @@ import numpy as np
 import feedline as fl
 from feedline.ray import RayWorkers
 
+NODE = {"num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
+
 
 class Row:
     def __init__(self, n):
@@ -83,6 +85,81 @@ def failures():
     }
 
 
+def node_of(record):
+    import ray
+
+    return record, ray.get_runtime_context().get_node_id()
+
+
+def lanes_on_nodes(cluster, folder):
+    """Four lanes of files on two nodes. One node is killed, and a new one joins later."""
+    for part in range(4):
+        lines = [json.dumps(n) if n % 97 else "{" for n in range(5000 * part, 5000 * (part + 1))]
+        Path(folder, f"{part}.jsonl").write_text("\n".join(lines))
+    records = fl.read_jsonl(f"{folder}/*.jsonl", on_error="skip").shuffle(buffer_size=100)
+    options = {"lanes": 4, "uneven": "keep"}
+    nodes = {node.node_id: node for node in cluster.worker_nodes}
+    found, used, killed = [], [], None
+    pipe = records.map(lambda record: time.sleep(2e-4) or node_of(record)).batch(20)
+    with fl.Loader(pipe, workers=RayWorkers(2), **options) as loader:
+        for batch in loader:
+            found.append([record for record, _ in batch])
+            used.append(batch[0][1])
+            if killed is None and len(set(used)) == 2:
+                cluster.remove_node(nodes[killed := used[-1]], allow_graceful=False)
+        stats = loader.stats()
+        joined = cluster.add_node(num_cpus=1, **NODE).node_id
+        while joined not in {batch[0][1] for batch in loader}:
+            pass
+    plain = fl.Loader(records.batch(20), **options)
+    same = found == list(plain)
+    return {
+        "same": same,
+        "skips": [stats["skips"], plain.stats()["skips"]],
+        "restarts": stats["worker_restarts"],
+        "killed": killed,
+        "last": used[-4:],
+        "nodes": list(nodes),
+    }
+
+
+def files_that_nodes_lack(folder):
+    """Each actor has a /proc/self of its own, so there this path leads nowhere."""
+    Path(folder, "own.jsonl").write_text("1\n2\n3\n")
+    os.dup2(os.open(folder, os.O_RDONLY), 900)
+    Path(folder, "link").symlink_to("/proc/self/fd/900")
+    with fl.Loader(fl.read_jsonl(f"{folder}/link/own.jsonl").map(hex).batch(2), workers=RayWorkers(1)) as loader:
+        return list(loader)
+
+
+def failing_lane():
+    def faulty(n):
+        return os.kill(os.getpid(), signal.SIGKILL) if n == 5 else n
+
+    return until_error(fl.Loader(fl.items(range(9)).shuffle(buffer_size=1).map(faulty), workers=RayWorkers(1)))
+
+
+def on_several_nodes(home):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    os.environ["RAY_TMPDIR"] = home
+    head = {"num_cpus": 0, "include_dashboard": False, **NODE}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        for _ in range(2):
+            cluster.add_node(num_cpus=1, **NODE)
+        ray.init(cluster.address, _node_ip_address="127.0.0.1")
+        return {
+            "lanes": lanes_on_nodes(cluster, home),
+            "lacking": files_that_nodes_lack(home),
+            "kills": failing_lane(),
+        }
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
 def main(report, *scenarios):
     with tempfile.TemporaryDirectory() as home:
         # Without this file Ray asks cloud metadata addresses who its provider is, even with usage statistics off.
@@ -91,6 +168,9 @@ def main(report, *scenarios):
         os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         import ray
 
+        if scenarios == ("several_nodes",):
+            Path(report).write_text(json.dumps(on_several_nodes(home)))
+            return
         results = {"before_init": until_error(fl.Loader(fl.items([1]).map(abs), workers=RayWorkers(1)))}
         ray.init(
             "local",

@@ -15,7 +15,7 @@ def on_ray(folder, *scenarios):
     command = [sys.executable, Path(__file__).with_name("cluster.py"), folder / "report.json", *scenarios]
     with subprocess.Popen(command, start_new_session=True) as program:
         try:
-            assert program.wait(timeout=110) == 0
+            assert program.wait(timeout=280) == 0
         finally:
             if program.returncode is None:
                 os.killpg(program.pid, signal.SIGKILL)
@@ -44,6 +44,18 @@ def test_failures_on_actors_are_errors_that_name_the_item(tmp_path):
         assert re.match(rf"map\(faulty\), on item 17\b.*{reason}", failures[name][2])
     assert failures["hangs with the GIL"][1] == "WorkerError" and "timeout=2 s" in failures["hangs with the GIL"][2]
     assert failures["no room"][1] == "WorkerError" and "no room" in failures["no room"][2]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_lanes_run_on_a_clusters_nodes_and_outlast_one_that_is_killed(tmp_path):
+    report = on_ray(tmp_path, "several_nodes")
+    lanes = report["lanes"]
+    assert lanes["same"] and lanes["skips"] == [207, 207] and lanes["restarts"] == 1
+    assert set(lanes["last"]) == set(lanes["nodes"]) - {lanes["killed"]}
+    assert report["lacking"] == [["0x1", "0x2"], ["0x3"]]
+    assert report["kills"][:2] == [5, "WorkerError"]
+    assert re.match(r"map\(faulty\), on item 5\b.*killed its worker 3 times", report["kills"][2])
 
 
 def test_options_that_would_fight_the_pool_are_refused():
