@@ -31,7 +31,7 @@ class Pin:
 
     def for_current_device(self) -> Self:
         """Call this on the trainer's thread."""
-        return replace(self, device=with_index(self.device or _accelerator()))
+        return replace(self, device=_with_index(self.device or _accelerator()))
 
     def __call__(self, item: Any) -> Any:
         import torch
@@ -54,7 +54,7 @@ class ToDevice:
 
     def for_current_device(self) -> Self:
         """Call this on the trainer's thread."""
-        return replace(self, device=with_index(self.device))
+        return replace(self, device=_with_index(self.device))
 
     def __call__(self, item: Any) -> Any:
         import torch
@@ -94,7 +94,7 @@ class DeviceMap(Map):
         return Map.open(replace(self, fn=self._settle()), ctx, mark)
 
 
-def with_index(device: Any) -> Any:
+def _with_index(device: Any) -> Any:
     """Give `"cuda"` the number of this thread's device. Asking would start CUDA, so only if it has started."""
     backend = getattr(sys.modules["torch"], device.type, None) if device and device.type != "cpu" else None
     if backend is not None and device.index is None and getattr(backend, "is_initialized", bool)():
