@@ -113,7 +113,8 @@ def test_closing_breaks_off_a_request_that_hangs(server):
     pipe = fl.read_tokens(server.put("/a", bytes(9)), dtype="uint8", length=1)
     server.faults["/a"].extend([None, "mute"])
     with fl.Loader(pipe, prefetch=2) as loader:
-        assert int_of(next(iter(loader))) == 0
+        run = iter(loader)
+        assert int_of(next(run)) == 0
         assert server.stalled.wait(30)
     for thread in threading.enumerate():
         if thread.name.startswith("feedline"):
