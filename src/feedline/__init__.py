@@ -10,6 +10,7 @@ from feedline.io.remote import NetworkError
 from feedline.io.video import decode_video
 from feedline.loader import Loader
 from feedline.loader.profile import profile
+from feedline.loader.writing import write_shards
 from feedline.pipe import Pipe
 from feedline.pipe.branching import traverse
 from feedline.pipe.download import download
@@ -32,7 +33,6 @@ from feedline.pipe.sources import items
 from feedline.pipe.tables import read_arrow, read_mds
 from feedline.pipe.tokens import read_tokens
 from feedline.pipe.weights import schedule
-from feedline.pipe.writing import write_shards
 from feedline.run.lanes.merge import merge_states
 from feedline.stages.text.causal_lm import causal_lm
 from feedline.workers.per_worker import per_worker

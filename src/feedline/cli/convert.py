@@ -16,8 +16,8 @@ from feedline.insight.text import counted
 from feedline.io.remote import redact
 from feedline.io.writing.destination import Destination, destination_of
 from feedline.io.writing.shards import ShardSpec, refuse_to_replace
+from feedline.loader.writing import write_shards
 from feedline.pipe.tokens import read_tokens
-from feedline.pipe.writing import write_shards
 
 SUMMARY = "Write the records of some files as shards of tar, JSON Lines, Parquet or tokens."
 EXAMPLE = "Example: feedline convert 'raw/*.jsonl.gz' 'out/part-{:05d}.parquet' --max-bytes 500MB"

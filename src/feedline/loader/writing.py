@@ -1,128 +1,181 @@
-"""Running a job that writes shards: as one stream or lane by lane, from its start or after its last whole shard."""
+"""`write_shards`: its arguments, and how lanes, ranks and workers share the job."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from feedline.core.errors import StateError
-from feedline.core.stream import drain
-from feedline.core.terminal import log
-from feedline.io.remote import redact
-from feedline.io.writing.notes import Progress, cannot_resume, claim_pattern
-from feedline.io.writing.shards import ShardSpec, ShardWriter
-from feedline.loader.loader import Loader
+from feedline.core import checks
+from feedline.core.progress import progress_bar
+from feedline.core.stage import ENDLESS, WHOLE, Stage, Trait, walk
+from feedline.io.listing import Listing, Path, as_path
+from feedline.loader.loader import Loader, plan_of, rebuilt
+from feedline.pipe import Pipe
+from feedline.pipe.base import stage_of
+from feedline.pipe.reading import checked_storage_options
+from feedline.pipe.sources import items
+from feedline.run.compile import lower, name_nodes
+from feedline.run.ranks.place import find_place
 
-_ITEMS_BETWEEN_STATES = 1024
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from feedline.io.writing.shards import ShardSpec
 
 
-@dataclass
-class WritingJob:
-    """Writes one stream of items."""
+def write_shards(
+    pipe: Iterable[Any],
+    pattern: Path,
+    *,
+    max_items: int | None = None,
+    max_bytes: int | None = None,
+    schema: Any = None,
+    dtype: DTypeLike | None = None,
+    resume: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> list[str]:
+    """Write the items of a pipe, loader or other iterable as numbered files or URLs, and return their paths.
 
+    The extension picks the format: `.tar` (WebDataset samples), `.jsonl`, either with `.gz`, `.bz2`, `.xz` or `.zst`
+    after it, `.parquet`, or `.bin` (documents of tokens, with Megatron's `.idx`). A shard ends at `max_items`, or
+    before it would pass `max_bytes`, counted before compression. Each file appears whole or not at all. A pattern that
+    fits a file which the pipe reads is refused.
+
+    With `{lane}` in the pattern, each lane of a loader writes shards of its own. The ranks share the lanes, and a
+    rank's workers write them side by side. The result is then the paths of this rank.
+
+    >>> fl.write_shards(fl.items(range(5)).map(lambda n: {"cls": n}), "out/part-{:02d}.tar", max_items=3)
+    ['out/part-00.tar', 'out/part-01.tar']
+    >>> fl.write_shards(fl.Loader(fl.items([[1, 2], [3], [4]]), lanes=2), "out/{lane}-{}.bin", resume=True)
+    ['out/0-0.bin', 'out/1-0.bin']
+
+    Args:
+        schema: The column types of Parquet.
+        dtype: The type of the tokens in a `.bin`. By default it is the first document's, or int32 for a list.
+        resume: Keep a hidden note of the progress, and if there is one, go on after the last whole shard.
+        storage_options: fsspec's options for a URL, and `timeout` and `retries`.
+    """
+    from feedline.io.writing.destination import destination_of
+    from feedline.io.writing.shards import ShardSpec, refuse_to_replace
+
+    if isinstance(pipe, str | bytes | Mapping) or not isinstance(pipe, Iterable):
+        raise TypeError(f"write_shards takes the items first and then the pattern, not {type(pipe).__name__} first.")
+    plan = plan_of(pipe) if isinstance(pipe, Loader) else stage_of("pipe", pipe) if isinstance(pipe, Pipe) else None
+    if plan is not None and plan.length(WHOLE) == ENDLESS:
+        raise ValueError("This pipe never ends, so it would fill the disk.\nLimit it with header(n).")
+    spec = ShardSpec(
+        destination_of(as_path(pattern), checked_storage_options(storage_options)),
+        None if max_items is None else checks.positive("max_items", max_items),
+        None if max_bytes is None else checks.positive("max_bytes", max_bytes),
+        schema,
+        dtype,
+    )
+    if plan is not None:
+        refuse_to_replace(spec.destination, _listed_files(plan))
+    if spec.destination.by_lane:
+        if plan is None:
+            raise TypeError(
+                f"{{lane}} needs a pipe or a loader, which can be split, not {type(pipe).__name__}.\n"
+                "Wrap the items in fl.items()."
+            )
+        return _write_lanes(pipe if isinstance(pipe, Loader) else Loader(Pipe(plan)), spec, resume, progress)
+    if resume and isinstance(pipe, Pipe):
+        with Loader(pipe, rank=0, world_size=1) as loader:
+            return _write_stream(loader, spec, resume, progress)
+    return _write_stream(pipe, spec, resume, progress)
+
+
+def _write_stream(source: Iterable[Any], spec: ShardSpec, resume: bool, progress: bool) -> list[str]:
+    from feedline.loader.writing_job import WritingJob
+
+    layout = source.state_dict()["layout"] if isinstance(source, Loader) else {"world_size": 1}
+    split = layout["world_size"] > 1
+    rank, world_size = (layout["rank"], layout["world_size"]) if split else _launched_as()
+    job = WritingJob(spec, resume, rank=rank if world_size > 1 else None, split=split)
+    with progress_bar("Writing", _length(source), show=progress) as show:
+        return job.run(source, show)
+
+
+def _launched_as() -> tuple[int, int]:
+    try:
+        return find_place()
+    except ValueError:  # The variables of some other launcher, which say nothing about this process.
+        return 0, 1
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except TypeError:
+        return None
+
+
+@dataclass(frozen=True)
+class _LaneWriter:
+    """Writes a lane as a job of its own, whose files and progress do not depend on the rank or worker that runs it."""
+
+    plan: Stage
     spec: ShardSpec
     resume: bool
-    lane: int = 0
-    lanes: int = 1
-    rank: int | None = None
-    """Given where other ranks may have been handed the same pattern."""
-    split: bool = False
-    """Whether those ranks are known to have other items."""
+    lanes: int
+    seed: int
+    epoch: int
 
-    def run(self, source: Iterable[Any], show: Callable[[int], None]) -> list[str]:
-        destination = self.spec.destination
-        writer = ShardWriter(self.spec, self.lane, self.lanes)
-        note = destination.note_path("progress", self.lane)
-        loader = source if isinstance(source, Loader) else None
-        settings = {"max_items": self.spec.max_items, "max_bytes": self.spec.max_bytes, "lanes": self.lanes}
-        settings |= {"types": writer.encoder.learned(), "loader": loader is not None}
-        if self.rank is not None and self.split:
-            claim_pattern(destination, self.rank, None)
-        saved = Progress.load(destination, note, settings) if self.resume else None
-        if saved is not None:
-            self._restore(saved, note, writer, loader)
-        if saved is None or not saved.finished or loader is None:
-            with ExitStack() as stack:
-                items = iter(source)
-                if items is not source and hasattr(items, "close"):
-                    stack.callback(items.close)
-                if saved is not None and loader is None and drain(items, saved.behind) < saved.behind:
-                    raise cannot_resume(note, f"the input has fewer than the {saved.behind:,} items that were written")
-                counted = _Counted(loader if self.resume else None, writer.items, show)
-                stream = counted.items(items)
-                if saved is None:
-                    stream = self._claimed(stream)
+    __name__ = "write_shards"
 
-                def save(finished: bool) -> None:
-                    if self.resume:
-                        written = writer.shards, writer.items, writer.encoder.learned()
-                        Progress(settings, *written, *counted.place_at(writer.items), finished).save(destination, note)
+    def options(self, lane: int) -> dict[str, Any]:
+        """The arguments of a loader that gives one lane whole."""
+        return {"seed": self.seed, "rank": lane, "world_size": self.lanes, "lanes": self.lanes, "uneven": "keep"}
 
-                if not self.resume:
-                    destination.delete(note)
-                elif saved is None:
-                    save(False)
-                for _ in writer.write(stream):
-                    save(False)
-                save(True)
-        if (destination.numbered or not writer.shards) and destination.exists(stale := writer.path(writer.shards)):
-            advice = "Delete such shards, or a pattern will read them too."
-            log.warning("%s is left from an earlier run. %s", redact(stale), advice)
-        return list(map(writer.path, range(writer.shards)))
+    def __call__(self, lane: int) -> list[str]:
+        return self.write(Loader(Pipe(self.plan), **self.options(lane)), lane, False)
 
-    def _claimed(self, items: Iterator[Any]) -> Iterator[Any]:
-        if self.rank is None or self.split or not (first := list(islice(items, 1))):
-            return items
-        encoded, _ = self.spec.new_encoder().prepare(first[0], 0)
-        claim_pattern(self.spec.destination, self.rank, repr(encoded).encode())
-        return chain(first, items)
+    def write(self, loader: Loader[Any], lane: int, progress: bool) -> list[str]:
+        from feedline.loader.writing_job import WritingJob
 
-    def _restore(self, saved: Progress, note: str, writer: ShardWriter, loader: Loader[Any] | None) -> None:
-        destination = self.spec.destination
-        if saved.shards:
-            existing = set(destination.existing())
-            lost = [path for path in map(writer.path, range(saved.shards)) if path not in existing]
-            lost += [path for path in writer.paths_of(saved.shards - 1)[1:] if not destination.exists(path)]
-            if lost:
-                raise cannot_resume(note, f"{redact(lost[0])} was written, and is gone")
-        writer.shards, writer.items = saved.shards, saved.items
-        if saved.learned is not None:
-            writer.encoder.recall(saved.learned)
-        if loader is not None:
-            try:
-                loader.load_state_dict(saved.state or {})
-            except StateError as error:
-                raise cannot_resume(note, str(error).partition("\n")[0].rstrip(".")) from error
-            if not saved.finished:
-                loader.advance(saved.behind)
+        with loader, progress_bar(f"Writing lane {lane}", _length(loader), show=progress) as show:
+            loader.set_epoch(self.epoch)
+            return WritingJob(self.spec, self.resume, lane, self.lanes).run(loader, show)
 
 
-class _Counted:
-    """Counts the items that are read, and keeps a recent state of their loader.
+def _write_lanes(loader: Loader[Any], spec: ShardSpec, resume: bool, progress: bool) -> list[str]:
+    state, plan = loader.state_dict(), plan_of(loader)
+    if state["position"] is not None:
+        raise ValueError("{lane} writes whole lanes, and this loader is in mid-epoch.\nPass resume=True to a new one.")
+    lanes, rank, world_size = (state["layout"][name] for name in ("lanes", "rank", "world_size"))
+    _refuse_like_names(spec, lanes)
+    own = range(rank, lanes, world_size)
+    writer = _LaneWriter(plan, spec, resume, lanes, state["seed"], state["epoch"])
+    if len(own) == 1 or not all(Trait.PORTABLE in stage.traits for stage in walk(lower(name_nodes(plan)))):
+        # The lanes are read here in turn, and the workers run their maps.
+        loaders = ((rebuilt(loader, group=None, progress=False, **writer.options(lane)), lane) for lane in own)
+        return [path for each, lane in loaders for path in writer.write(each, lane, progress)]
+    alone = {"rank": 0, "world_size": 1, "lanes": 1, "group": None, "uneven": "keep", "timeout": None, "prefetch": 0}
+    paths: list[str] = []
+    with (
+        rebuilt(loader, stage_of("lanes", items(own).map(writer)), progress=False, **alone) as jobs,
+        progress_bar("Writing lanes", len(own), show=progress) as show,
+    ):
+        for done, written in enumerate(jobs, 1):
+            paths += written
+            show(done)
+    return paths
 
-    A shard that is limited in bytes ends only when the next item has been read, so the loader's own state is then one
-    item too far. The one before that is not worth taking for every item.
-    """
 
-    def __init__(self, loader: Loader[Any] | None, count: int, show: Callable[[int], None]) -> None:
-        self._loader, self._count, self._show = loader, count, show
-        self._states = [(0, None) if loader is None else (count, loader.state_dict())] * 2
+def _refuse_like_names(spec: ShardSpec, lanes: int) -> None:
+    destination = spec.destination
+    shards = range(111 if destination.numbered else 1)
+    names = [destination.path(number, lane) for lane in range(min(lanes, 111)) for number in shards]
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"{destination} can give the shards of two lanes one name.\n"
+            'Put a sign between the numbers, such as "part-{lane:03d}-{:05d}.tar".'
+        )
 
-    def items(self, items: Iterator[Any]) -> Iterator[Any]:
-        for item in items:
-            self._count += 1
-            self._show(self._count)
-            if self._loader is not None and not self._count % _ITEMS_BETWEEN_STATES:
-                self._states = [self._states[1], (self._count, self._loader.state_dict())]
-            yield item
-        self._loader = None  # Its state is now that of the next epoch.
 
-    def place_at(self, count: int) -> tuple[dict[str, Any] | None, int]:
-        """A state from which the first `count` items can be passed over, and how many of them are left from there."""
-        if self._loader is not None and count == self._count:
-            return self._loader.state_dict(), 0
-        at, state = self._states[self._states[1][0] <= count]
-        return state, count - at
+def _listed_files(plan: Stage) -> Iterator[str]:
+    for stage in walk(plan):
+        if isinstance(listing := getattr(stage, "listing", None), Listing):
+            yield from listing.paths

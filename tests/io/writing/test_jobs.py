@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
-from feedline.loader import writing
+from feedline.loader import writing_job
 from tests.io.tokens import references
 
 DOCUMENTS = [[n % 7 + 1] * (n % 5 + 1) for n in range(40)]
@@ -72,7 +72,7 @@ def test_what_a_token_file_would_not_keep_is_refused(tmp_path, documents, dtype,
 @pytest.mark.parametrize("limit", ["max_items", "max_bytes"])
 @pytest.mark.parametrize("kind", ["pipe", "generator"])
 def test_a_job_that_is_killed_again_and_again_gives_the_same_files(tmp_path, monkeypatch, extension, limit, kind):
-    monkeypatch.setattr(writing, "_ITEMS_BETWEEN_STATES", 3)
+    monkeypatch.setattr(writing_job, "_ITEMS_BETWEEN_STATES", 3)
     sizes = {"bin": 30, "tar": 6000, "jsonl.gz": 100, "parquet": 200}
     options = {limit: 4 if limit == "max_items" else sizes[extension]}
 
