@@ -9,8 +9,8 @@ from contextlib import redirect_stdout
 from feedline.cli import targets
 from feedline.cli.output import UsageError, print_json
 from feedline.cli.reading import positive
-from feedline.insight.profile import HasLoader, measure
 from feedline.loader import Loader
+from feedline.loader.profile import HasLoader, measure
 
 SUMMARY = "Profile the pipe or loader that a function returns, and name its bottleneck."
 EXAMPLE = "Example: feedline profile train:make_loader --seconds 30 --html profile.html"
