@@ -4,6 +4,7 @@ It prints a line for each check. One that this machine lacks the means for says 
 """
 
 import ctypes
+import faulthandler
 import importlib.util
 import sys
 import threading
@@ -18,6 +19,7 @@ import feedline.torch
 
 CHECKS = []
 BUSY_CYCLES = 40_000_000  # about 20 ms
+SECONDS_FOR_A_CHECK = 120
 
 
 class CannotRun(Exception):
@@ -45,6 +47,8 @@ def devices_with_a_context():
 
 @check
 def building_a_pipe_does_not_start_cuda():
+    if devices_with_a_context() is not None:
+        raise CannotRun("importing torch has started the driver")
     pipe = fl.items(range(4)).map(image).batch(2).collate()
     fl.Loader(pipe.pin_memory().to_device("cuda").to_device("cuda:0"), workers=2).close()
     feedline.torch.DataLoader(range(4), pin_memory=True)
@@ -94,6 +98,17 @@ def batches_in_shared_memory_reach_the_gpu_and_resume():
     with fl.Loader(pipe, workers=2) as loader:
         loader.load_state_dict(state)
         assert torch.cat([batch["label"] for batch in loader]).tolist() == labels[30 * 16 :]
+
+
+@check
+def lanes_in_workers_leave_the_copying_to_the_trainers_process():
+    on_cpu = fl.items(range(320)).shuffle().map(image).batch(8).collate()
+    expected = [batch["label"].tolist() for batch in fl.Loader(on_cpu, lanes=4)]
+    with fl.Loader(on_cpu.to_device("cuda"), lanes=4, workers=2) as loader:
+        for batch, labels in zip(loader, expected, strict=True):
+            assert batch["image"].is_cuda and batch["label"].tolist() == labels
+            assert (batch["image"] == (batch["label"] % 251)[:, None, None, None]).all()
+            assert [origin.index for origin in loader.origins()] == labels
 
 
 def batches_spoilt_under_running_kernels():
@@ -226,6 +241,7 @@ def normalizing_on_the_gpu_gives_what_the_cpu_gives():
 def main():
     failed = 0
     for fn in CHECKS:
+        faulthandler.dump_traceback_later(SECONDS_FOR_A_CHECK, exit=True)
         try:
             fn()
             outcome = "passed"
@@ -234,7 +250,7 @@ def main():
         except Exception:
             traceback.print_exc()
             outcome, failed = "FAILED", failed + 1
-        print(f"{fn.__name__.replace('_', ' '):56}{outcome}", flush=True)
+        print(f"{fn.__name__.replace('_', ' '):64}{outcome}", flush=True)
     print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
     return failed
 
