@@ -1,8 +1,9 @@
-"""Check the trainers' integrations on one GPU, in under a minute and with no network.
+"""Check the trainers' integrations on one GPU, in about a minute and with no network.
 
     python scripts/check_cuda_trainers.py [--cpu]
 
-It needs torch, transformers, accelerate, jax and orbax-checkpoint. `--cpu` runs the same checks without a GPU.
+It needs torch, transformers, accelerate, lightning, jax and orbax-checkpoint. `--cpu` runs the same checks without a
+GPU.
 """
 
 import os
@@ -32,15 +33,18 @@ def trainer(folder: str) -> str:
         transformers.set_seed(0)
         size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         config = transformers.LlamaConfig(vocab_size=64, use_cache=False, attention_dropout=0.1, **size)
+        config._attn_implementation = "eager"  # The fused kernels' gradients are not deterministic.
         quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": ON_CPU}
-        arguments = transformers.TrainingArguments(folder, max_steps=12, save_steps=9, **quiet)
+        # An epoch has 7 batches, so its third step is a short one.
+        steps = {"max_steps": 7, "save_steps": 4, "gradient_accumulation_steps": 3}
+        arguments = transformers.TrainingArguments(folder, **steps, **quiet)
         built = transformers.Trainer(transformers.LlamaForCausalLM(config), arguments)
-        attach(built, fl.Loader(PIPE))
+        attach(built, fl.Loader(PIPE, workers=2))
         built.train(resume_from_checkpoint=resume)
         return built
 
     torch.use_deterministic_algorithms(True, warn_only=True)
-    unbroken, resumed = train(None), train(f"{folder}/checkpoint-9")
+    unbroken, resumed = train(None), train(f"{folder}/checkpoint-4")
     device = resumed.model.device
     assert ON_CPU or device.type == "cuda", device
     assert all(map(torch.equal, unbroken.model.parameters(), resumed.model.parameters())), "the weights differ"
@@ -66,6 +70,42 @@ def accelerator(folder: str) -> str:
     return f"placed batches on {device}, and resumed"
 
 
+def lightning_trainer(folder: str) -> str:
+    import lightning
+    import torch
+
+    from feedline.torch import LightningLoader
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
+
+        def train_dataloader(self) -> LightningLoader:
+            pipe = DOCUMENTS.shuffle().pack(32, end_token=1).batch(4).collate(to="torch").pin_memory()
+            return LightningLoader(fl.Loader(pipe), self.trainer)
+
+        def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+            assert ON_CPU or batch["tokens"].is_cuda
+            self.seen.append(batch["tokens"].tolist())
+            return (self.weight - batch["tokens"].float().mean()) ** 2
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(resume: str | None) -> Module:
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=10)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        place = {"accelerator": "cpu" if ON_CPU else "cuda", "devices": 1}
+        lightning.Trainer(max_steps=13, callbacks=saving, **place, **quiet).fit(module := Module(), ckpt_path=resume)
+        return module
+
+    unbroken, resumed = fit(None), fit(f"{folder}/step=10.ckpt")
+    assert resumed.seen == unbroken.seen[10:] != []
+    assert resumed.weight.item() == unbroken.weight.item(), "the weights differ"
+    return "resumed in the second epoch with equal weights"
+
+
 def jax_loader(folder: str) -> str:
     import orbax.checkpoint as ocp
 
@@ -87,7 +127,7 @@ def jax_loader(folder: str) -> str:
 
 def main() -> int:
     failures = 0
-    for check in (trainer, accelerator, jax_loader):
+    for check in (trainer, accelerator, lightning_trainer, jax_loader):
         with tempfile.TemporaryDirectory() as folder:
             try:
                 print(f"ok      {check.__name__}: {check(folder)}", flush=True)
