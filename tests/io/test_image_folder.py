@@ -77,3 +77,12 @@ def test_files_that_are_left_out_are_reported(root, caplog):
     assert "left out 2 files" in caplog.text
     with pytest.raises(FileNotFoundError, match="no image in any folder of a class"):
         fl.image_folder(root / "a")
+
+
+def test_origins_name_the_files(tmp_path):
+    for name in "cat/1.jpg", "cat/2.jpg", "dog/1.jpg":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    loader = fl.Loader(fl.image_folder(tmp_path).shuffle().batch(3))
+    batch = next(iter(loader))
+    assert [(origin.path, origin.read()) for origin in loader.origins()] == [(item["image"], item) for item in batch]

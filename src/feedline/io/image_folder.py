@@ -6,7 +6,7 @@ import hashlib
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from feedline.core.indices import Indices
@@ -65,7 +65,7 @@ class ImageListing:
         name = os.fsdecode(self._names[self._ends[index] + 1 : self._ends[index + 1]])
         return {"image": ImagePath(f"{self.root}/{folder}/{name}"), "label": label, "class": self.classes[label]}
 
-    def locate(self, index: int) -> tuple[str, int]:
+    def place(self, index: int) -> tuple[str, int]:
         """An item's file, and its number within that file."""
         return str(self(index)["image"]), 0
 
@@ -120,4 +120,5 @@ class ImageFolder(Stage):
         return len(self.listing)
 
     def take(self, indices: Indices) -> Stage:
+        indices = replace(indices, records=self.listing)
         return Map(indices, self.listing, title="image_folder", light=True, node=self.node, made_at=self.made_at)
