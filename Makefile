@@ -21,7 +21,7 @@ lint: .venv-dev/ready
 	.venv-dev/bin/mypy
 	.venv-dev/bin/python scripts/check_imports.py
 
-bench: .venv-bench/ready
+bench: .venv-bench/ready .venv-bench/ffmpeg .venv-bench/dali
 	.venv-bench/bin/python -m bench $(ARGS)
 
 soak: .venv-soak/ready
@@ -75,3 +75,10 @@ endef
 	$(INSTALL) -r requirements/bench.txt
 	$(call torchdata-folder,0.9)
 	@touch $@
+
+# Two peers for images. Where one cannot be installed, the workloads say so and go on without it.
+.venv-bench/ffmpeg: | .venv-bench/ready
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge 'ffmpeg=7.*=lgpl*' || rm -rf $@
+
+.venv-bench/dali: | .venv-bench/ready
+	$(INSTALL) --no-deps --target $@ -r requirements/dali.txt || rm -rf $@

@@ -1,7 +1,7 @@
 """Images, audio and video. Every rate is for a second of CPU time, summed over all processes and threads.
 
-SPDL's decoders need FFmpeg's libraries, and DALI is large. Each is left out, with a line that says so, unless it is in
-the environment's folder `ffmpeg` or `dali`.
+`make bench` puts FFmpeg's libraries, which SPDL's decoders need, and DALI into folders of the environment. The first
+takes micromamba, and the second Linux. A peer whose folder is missing is left out, with a line that says so.
 """
 
 import logging
