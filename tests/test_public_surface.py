@@ -45,8 +45,8 @@ def test_a_pipe_has_only_its_operations_and_explain():
 
 
 def test_a_loader_has_the_members_listed_here():
-    members = {"advance", "close", "epoch", "explain", "load_state_dict", "set_epoch", "state_dict", "stats"}
-    assert public(fl.Loader(fl.items([]))) == members
+    members = "advance close epoch explain load_state_dict origins set_epoch state_dict stats"
+    assert public(fl.Loader(fl.items([]))) == set(members.split())
 
 
 def test_importing_and_running_a_plain_pipe_loads_only_the_light_part_of_the_standard_library():

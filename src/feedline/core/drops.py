@@ -9,13 +9,13 @@ records were held, without the old function.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.bitmaps import NO, YES, pack_flags, unpack_flags
-from feedline.core.lineage import Lineage, Runs
+from feedline.core.lineage import NOWHERE, Lineage, Runs, from_inputs
 from feedline.core.marks import Deferred
-from feedline.core.origins import Origin, unknown
+from feedline.core.origins import MadeOf
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -69,14 +69,17 @@ class _Kept(Runs[_Page]):
         super().begin(count)
         self.add(self._first.pop())
 
-    def origins(self, output: int) -> list[Origin]:
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        return from_inputs([*map(self._input_of, outputs)])
+
+    def _input_of(self, output: int) -> tuple[Lineage, int]:
         firsts, pages = self._log
         if (at := bisect_right(firsts, output) - 1) < 0:
-            return unknown()
+            return NOWHERE, 0
         counted, stop = 0, output - firsts[at] + 1
         while counted < stop:
             counted, stop = stop, stop + pages[at].flags.count(YES, counted, stop)
-        return self._input.origins(pages[at].start + stop - 1)
+        return self._input, pages[at].start + stop - 1
 
     def needs(self, source: Lineage) -> int:
         wanted = self.wanted()

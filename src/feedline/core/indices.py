@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from feedline.core import seeds
 from feedline.core.lineage import Lineage
-from feedline.core.origins import Origin, unknown
+from feedline.core.origins import UNKNOWN, MadeOf
 from feedline.core.stage import WHOLE, Length, Share, Stage, Trait
 from feedline.core.stream import Cursor, drain
 from feedline.core.traces import Trace, Traces
@@ -100,28 +100,40 @@ class _Table:
     """The records of an indexed source, by their index in it."""
 
     def __init__(self, stage: Indices) -> None:
-        self._read = stage.records if stage.table is None else stage.table.__getitem__
-        self._place: Callable[[int], tuple[str, int]] | None = getattr(stage.records, "place", None)
+        self._stage = stage
 
-    def origins(self, number: int) -> list[Origin]:
-        return unknown() if self._read is None else [Origin(self, number)]
+    def _place(self, key: int) -> tuple[str, int] | None:
+        place: Callable[[int], tuple[str, int]] | None = getattr(self._stage.records, "place", None)
+        return None if place is None else place(key)
+
+    def path(self, key: int) -> str | None:
+        return (self._place(key) or (None, key))[0]
+
+    def index(self, key: int) -> int:
+        return (self._place(key) or (None, key))[1]
+
+    def place(self, key: int) -> str | None:
+        return None if (place := self._place(key)) is None else "{}, record {:,}".format(*place)
+
+    def read(self, key: int) -> Any:
+        table, records = self._stage.table, self._stage.records
+        assert table is not None or records is not None
+        return records(key) if table is None else table[key]  # type: ignore[misc]
+
+
+class _ByIndex:
+    """What the indices in traces stand for."""
+
+    def __init__(self, stage: Indices) -> None:
+        self._table = None if stage.table is None and stage.records is None else _Table(stage)
+
+    def made_of(self, indices: Sequence[int]) -> list[MadeOf]:
+        table = self._table
+        return [UNKNOWN] * len(indices) if table is None else [(table, index) for index in indices]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels in traces, where it must not take the data along."""
         return type(None), ()
-
-    def path(self, key: int) -> str | None:
-        return None if self._place is None else self._place(key)[0]
-
-    def index(self, key: int) -> int:
-        return key if self._place is None else self._place(key)[1]
-
-    def place(self, key: int) -> str | None:
-        return None if self._place is None else "{}, record {:,}".format(*self._place(key))
-
-    def read(self, key: int) -> Any:
-        assert self._read is not None
-        return self._read(key)
 
 
 class _Walk(Lineage):
@@ -132,7 +144,7 @@ class _Walk(Lineage):
 
     def __init__(self, stage: Indices, ctx: Context, step: int) -> None:
         super().__init__()
-        self._stage, self._table = stage, _Table(stage)
+        self._stage, self._table = stage, _ByIndex(stage)
         self.logs = self.recalls = stage.dense
         self._recalled: dict[int, Sequence[int]] = {}
         """The indices in the blocks of steps that were last asked about."""
@@ -210,16 +222,17 @@ class _Walk(Lineage):
             return Traces(indices[start - loaded : stop - loaded], (), self._table)
         return Traces(self._move(range(start, stop))[1], (), self._table)
 
-    def origins(self, output: int) -> list[Origin]:
-        if not self.logs:
-            return super().origins(output)
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        return self._table.made_of([*map(self._index_of, outputs)]) if self.logs else super().made_of(outputs)
+
+    def _index_of(self, output: int) -> int:
         block, at = divmod(output, _BLOCK)
         if (indices := self._recalled.get(block)) is None:
             if len(self._recalled) > _RECALLED_BLOCKS:
                 self._recalled = {}
             stop = min((block + 1) * _BLOCK, len(self._positions))
             indices = self._recalled[block] = self._move(range(block * _BLOCK, stop))[1]
-        return self._table.origins(indices[at])
+        return indices[at]
 
     def skip(self, n: int) -> int:
         done = drain(self._left, n)

@@ -9,24 +9,27 @@ stages have read ahead since.
 A log is cut short now and then. To learn how far, it asks the log of the stage that reads it, which asks the next one,
 and so on up to the consumer, who can ask only about the last item.
 
-A log that cannot answer says so, and never guesses. `run/origins.py` then finds the answer on a replay.
+A log is asked about many outputs at once, since a call for each would cost a fifth of a text pipeline's time. One that
+cannot answer says so, and never guesses. `run/origins` then finds the answer on a replay.
 """
 
 from __future__ import annotations
 
 import sys
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from feedline.core.errors import DataError
-from feedline.core.origins import Origin, unknown
+from feedline.core.origins import UNKNOWN, MadeOf, Row, members_of
 from feedline.core.run_state import RunState
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
+    from feedline.core.stage import Share, Stage
     from feedline.core.stream import Stream
     from feedline.core.traces import Traces
 
@@ -58,16 +61,16 @@ class Lineage:
         """This many of the last outputs stay in the log, whatever the consumer says."""
         self.kept_from = sys.maxsize
         """So do all outputs from this one on."""
-        self.observed: Callable[[int], list[Origin]] | None = None
+        self.observed: Callable[[int], MadeOf] | None = None
         """On a replay, answers in place of the log that the stage does not keep."""
 
     def begin(self, count: Callable[[], int]) -> None:
         """Called once by the stream, before its first output."""
         self.count = count
 
-    def origins(self, output: int) -> list[Origin]:
-        """New `Origin` objects, which the caller may change."""
-        return unknown() if self.observed is None else self.observed(output)
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        """For each of these outputs, what it was made of."""
+        return [UNKNOWN] * len(outputs) if self.observed is None else list(map(self.observed, outputs))
 
     def traces(self, start: int, stop: int) -> Traces:
         """What `Stream.trace` gave after each of these outputs."""
@@ -95,38 +98,70 @@ class Lineage:
         return type(None), ()
 
 
+NOWHERE = Lineage()
+"""The input of an output that came from none."""
+
+_LOST = NOWHERE, 0, 0, None
+
+
+def from_inputs(items: Sequence[tuple[Lineage, int]]) -> list[MadeOf]:
+    """What some outputs of several streams were made of. Each stream is asked once."""
+    if len(items) == 1:
+        return items[0][0].made_of([items[0][1]])
+    numbers = defaultdict(list)
+    for source, number in items:
+        numbers[source].append(number)
+    answers = {source: iter(source.made_of(own)) for source, own in numbers.items()}
+    return [next(answers[source]) for source, _ in items]
+
+
+def in_groups(source: Lineage, groups: Sequence[Sequence[int]]) -> list[list[MadeOf]]:
+    """What the members of each group were made of."""
+    members = iter(source.made_of([*chain.from_iterable(groups)]))
+    return [[*islice(members, len(group))] for group in groups]
+
+
+class _Iterated(NamedTuple):
+    """The records of a source that only iterates. One is known by its number, and is read by iterating up to it."""
+
+    stage: Stage
+    seed: int
+    epoch: int
+    site: tuple[int, Share, tuple[int, ...], int]
+
+    def path(self, key: int) -> None:
+        return None
+
+    def place(self, key: int) -> None:
+        return None
+
+    def index(self, key: int) -> int:  # type: ignore[override]
+        return key
+
+    def read(self, key: int) -> Any:
+        from feedline.core.context import Context
+
+        ctx = Context(RunState(self.seed, self.epoch), self.stage, *self.site)
+        try:
+            for record in islice(ctx.open(self.stage).items, key, None):
+                return record
+        finally:
+            ctx.close()
+            ctx.run.resources.close()
+        raise DataError(f"{self.stage.label} no longer has a record {key:,}.\nIt must give the same records each time.")
+
+
 class Counted(Lineage):
-    """For a source that only iterates. A record is known by its number, and is read again by iterating up to it."""
+    """For a source that only iterates: output `k` is its record `k`."""
 
     logs = True
 
     def __init__(self, ctx: Context) -> None:
         super().__init__()
-        self._ctx = ctx
+        self._records = _Iterated(ctx.stage, ctx.run.seed, ctx.run.epoch, (ctx.lane, ctx.share, ctx.passes, ctx.lanes))
 
-    def origins(self, output: int) -> list[Origin]:
-        return [Origin(self, output)]
-
-    def path(self, key: int) -> None:
-        return None
-
-    place = path
-
-    def index(self, key: int) -> int:
-        return key
-
-    def read(self, key: int) -> Any:
-        live = self._ctx
-        ctx = type(live)(
-            RunState(live.run.seed, live.run.epoch), live.stage, live.lane, live.share, live.passes, live.lanes
-        )
-        try:
-            for record in islice(ctx.open(live.stage).items, key, None):
-                return record
-        finally:
-            ctx.close()
-            ctx.run.resources.close()
-        raise DataError(f"{live.stage.label} no longer has a record {key:,}.\nIt must give the same records each time.")
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        return [(self._records, output) for output in outputs]
 
 
 class Through(Lineage):
@@ -138,8 +173,9 @@ class Through(Lineage):
         super().__init__()
         self._input, self._lane, self._lanes = self.reads(stream), lane, lanes
 
-    def origins(self, output: int) -> list[Origin]:
-        return self._input.origins(output * self._lanes + self._lane)
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        lane, lanes = self._lane, self._lanes
+        return self._input.made_of(outputs if lanes == 1 else [output * lanes + lane for output in outputs])
 
     def needs(self, source: Lineage) -> int:
         return self.wanted() * self._lanes
@@ -170,12 +206,10 @@ class Batches(Lineage):
         super().begin(count)
         self._offset -= count() * self._n
 
-    def origins(self, output: int) -> list[Origin]:
-        first, origins = output * self._n + self._offset, self._input.origins
-        found: list[Origin] = []
-        for index in range(first, min(first + self._n, self._input.count())):
-            found += origins(index)
-        return found
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        n, end = self._n, self._input.count()
+        firsts = [output * n + self._offset for output in outputs]
+        return [*in_groups(self._input, [range(first, min(first + n, end)) for first in firsts])]
 
     def needs(self, source: Lineage) -> int:
         return self.wanted() * self._n + self._offset
@@ -198,10 +232,13 @@ class Rounds(Lineage):
         """Each input's count at the output `_first`, which is known once they have been restored."""
         ctx.on_restore(lambda: self._starts.update((source, source.count()) for source in self._inputs))
 
-    def origins(self, output: int) -> list[Origin]:
-        rounds, turn = divmod(output - self._first, self._width)
-        sources = self._inputs if self._width == 1 else [self._inputs[turn]]
-        return [origin for source in sources for origin in source.origins(self._starts[source] + rounds)]
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        if self._width == 1:
+            rounds = [output - self._first for output in outputs]
+            sides = [source.made_of([self._starts[source] + at for at in rounds]) for source in self._inputs]
+            return [list(parts) for parts in zip(*sides, strict=True)]
+        turns = (divmod(output - self._first, self._width) for output in outputs)
+        return from_inputs([(self._inputs[turn], self._starts[self._inputs[turn]] + at) for at, turn in turns])
 
     def needs(self, source: Lineage) -> int:
         return self._starts.get(source, 0) + (self.wanted() - self._first) // self._width
@@ -237,51 +274,49 @@ class Runs(Lineage, Generic[T]):
         return max(0, bisect_right(self._log[0], output) - 1)
 
 
-class Picks(Runs[tuple["Lineage | None", int, int, "str | None"]]):
-    """For a stage each of whose outputs comes from one item of one input, such as `filter`, `concat` or `mix`.
+class Picks(Runs[tuple[Lineage, int, int, "int | None"]]):
+    """For a stage each of whose outputs comes from one item of one input, such as `skip`, `concat` or `flatmap`.
 
+    An entry has the input, its item, how far on the item of each further output is, and perhaps a member of that item.
     `spare` can be lowered where each entry keeps a closed input alive.
     """
 
-    def follow(self, stream: Stream, name: str | None = None) -> None:
-        """From here on, the outputs are the next items of `stream`, one for each. `name` is its name in a mix."""
-        source = stream.lineage
-        source.consumer = self
-        self.add((source, source.count(), 1, name))
+    def follow(self, stream: Stream) -> None:
+        """From here on, the outputs are the next items of `stream`, one for each."""
+        source = self.reads(stream)
+        self.add((source, source.count(), 1, None))
 
-    def repeat(self, stream: Stream) -> None:
-        """From here on, the outputs all come from the item that was last read from `stream`."""
+    def repeat(self, stream: Stream, member: int | None = None) -> None:
+        """From here on, the outputs all come from the item last read from `stream`, or are its members from one on."""
         source = stream.lineage
         source.consumer = self
-        self.add((source, source.count() - 1, 0, None))
+        self.add((source, source.count() - 1, 0, member))
 
     def lose(self) -> None:
         """From here on, the outputs come from no input."""
-        self.add((None, 0, 0, None))
+        self.add(_LOST)
 
     def skipped(self, start: int) -> None:
         firsts, entries = self._log
         if not entries:
             return
-        source, _, step, name = entries[-1]
+        source, _, step, _ = entries[-1]
         # Entries that were made meanwhile have the wrong numbers, since the count moves only after a skip.
         keep = bisect_left(firsts, start)
-        self._log = [*firsts[:keep], start], [*entries[:keep], (None, 0, 0, None)]
-        if source is not None and step:
-            self.add((source, source.count(), step, name))
+        self._log = [*firsts[:keep], start], [*entries[:keep], _LOST]
+        if step:
+            self.add((source, source.count(), step, None))
 
-    def origins(self, output: int) -> list[Origin]:
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
         firsts, entries = self._log
-        if (at := bisect_right(firsts, output) - 1) < 0:
-            return unknown()
-        source, index, step, name = entries[at]
-        if source is None:
-            return unknown()
-        found = source.origins(index + step * (output - firsts[at]))
-        if name is not None:
-            for origin in found:
-                origin.source = name if origin.source is None else f"{name}/{origin.source}"
-        return found
+        items, members = [], []
+        for output in outputs:
+            at = bisect_right(firsts, output) - 1
+            (source, index, step, member), since = (_LOST, 0) if at < 0 else (entries[at], output - firsts[at])
+            items.append((source, index + step * since))
+            members.append(member if member is None else member + since)
+        found = zip(from_inputs(items), members, strict=True)
+        return [item if member is None else members_of(item, member) for item, member in found]
 
     def needs(self, source: Lineage) -> int:
         wanted = self.wanted()
@@ -320,6 +355,21 @@ class Listed(Lineage, Generic[T]):
         self._log = first + drop, entries[drop:]
         self._cut_at = 2 * (len(entries) - drop) + SPARE
 
+    def _entries_of(self, outputs: Sequence[int]) -> list[T] | None:
+        """`None` unless all are in the log."""
+        first, entries = self._log
+        if outputs and not first <= min(outputs) <= max(outputs) < first + len(entries):
+            return None
+        return [entries[output - first] for output in outputs]
+
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        if (entries := self._entries_of(outputs)) is not None:
+            return self._from_entries(entries)
+        return [UNKNOWN] if len(outputs) == 1 else [self.made_of([output])[0] for output in outputs]
+
+    def _from_entries(self, entries: list[T]) -> list[MadeOf]:
+        raise NotImplementedError
+
     def _wanted_entries(self) -> list[T]:
         wanted = self.wanted()
         first, entries = self._log
@@ -337,9 +387,8 @@ class Order(Listed[int]):
             self._cut()
         self._log[1].extend(indices)
 
-    def origins(self, output: int) -> list[Origin]:
-        first, entries = self._log
-        return self._input.origins(entries[output - first]) if 0 <= output - first < len(entries) else unknown()
+    def _from_entries(self, entries: list[int]) -> list[MadeOf]:
+        return self._input.made_of(entries)
 
     def needs(self, source: Lineage) -> int:
         return min(self._oldest(), min(self._wanted_entries(), default=sys.maxsize))
@@ -348,11 +397,8 @@ class Order(Listed[int]):
 class Groups(Listed[Sequence[int]]):
     """For a stage that gathers held items into lists. An entry is the inputs' numbers."""
 
-    def origins(self, output: int) -> list[Origin]:
-        first, entries = self._log
-        if not 0 <= output - first < len(entries):
-            return unknown()
-        return [origin for index in entries[output - first] for origin in self._input.origins(index)]
+    def _from_entries(self, entries: list[Sequence[int]]) -> list[MadeOf]:
+        return [*in_groups(self._input, entries)]
 
     def needs(self, source: Lineage) -> int:
         return min(self._oldest(), min(map(min, self._wanted_entries()), default=sys.maxsize))
@@ -361,18 +407,20 @@ class Groups(Listed[Sequence[int]]):
 class Segments(Listed[tuple[Sequence[int], Sequence[int], int]]):
     """For `pack`. An entry is a row: its inputs' numbers, their lengths in it, and the first one's first token."""
 
-    def origins(self, output: int) -> list[Origin]:
-        first, entries = self._log
-        if not 0 <= output - first < len(entries):
-            return unknown()
-        indices, lengths, token = entries[output - first]
-        found, origins, column = [], self._input.origins, 0
-        for index, length in zip(indices, lengths, strict=True):
-            for origin in origins(index):
-                origin.segment = token, column, length
-                found.append(origin)
-            token, column = 0, column + length
-        return found
+    def _from_entries(self, entries: list[tuple[Sequence[int], Sequence[int], int]]) -> list[MadeOf]:
+        rows = zip(in_groups(self._input, [*map(_FIRST, entries)]), entries, strict=True)
+        return [Row(sequences, lengths, token) for sequences, (_, lengths, token) in rows]
 
     def needs(self, source: Lineage) -> int:
         return min(self._oldest(), min(map(min, map(_FIRST, self._wanted_entries())), default=sys.maxsize))
+
+
+class Thinned(Listed[tuple[int, "list[int] | None"]]):
+    """For a stage that takes members out of batches. An entry is a batch's number, and those it kept if not all."""
+
+    def _from_entries(self, entries: list[tuple[int, list[int] | None]]) -> list[MadeOf]:
+        batches = zip(self._input.made_of([*map(_FIRST, entries)]), entries, strict=True)
+        return [batch if kept is None else members_of(batch, kept) for batch, (_, kept) in batches]
+
+    def needs(self, source: Lineage) -> int:
+        return min(map(_FIRST, self._wanted_entries()), default=self._oldest())

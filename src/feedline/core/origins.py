@@ -1,8 +1,9 @@
-"""`Origin`: a source record that went into an item."""
+"""`Origin`, a source record that went into an item, and `MadeOf`, the cheaper form in which stages pass that on."""
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from feedline.core.errors import FeedlineError
 
@@ -20,6 +21,31 @@ class Records(Protocol):
         """The file and the place in it, for a message. It must not read anything."""
 
 
+MadeOf: TypeAlias = "tuple[Records, int] | list[MadeOf] | Named | Row | Inexact"
+"""What an item was made of, as a tree that is never changed. A plain pair is one record, and a list is a batch."""
+
+
+class Named(NamedTuple):
+    """An item of a source of a mix."""
+
+    name: str
+    item: MadeOf
+
+
+class Row(NamedTuple):
+    """A packed row. Only its first segment can begin inside a sequence."""
+
+    sequences: list[MadeOf]
+    lengths: Sequence[int]
+    first_token: int
+
+
+class Inexact(NamedTuple):
+    """An item that came through a stage which does not say what its outputs are made of."""
+
+    item: MadeOf
+
+
 class Origin:
     """A record that went into an item, as `Loader.origins()` lists them.
 
@@ -35,19 +61,20 @@ class Origin:
             The record is then one that the stage had just read.
     """
 
-    __slots__ = ("_key", "_records", "exact", "segment", "source")
+    __slots__ = ("_record", "_segment", "exact", "source")
 
-    def __init__(self, records: Records, key: int) -> None:
-        self._records, self._key = records, key
-        self.source: str | None = None
-        self.exact = True
-        self.segment: tuple[int, int, int] | None = None
-        """What `tokens` and `columns` are made from: the first token, the first column, and how many there are."""
+    def __init__(
+        self, record: tuple[Records, int], source: str | None, segment: tuple[int, int, int] | None, exact: bool
+    ) -> None:
+        self._record, self.source, self.exact = record, source, exact
+        self._segment = segment
+        """The first token, the first column, and how many there are."""
 
     @property
     def path(self) -> str | None:
         """The record's file, or `None` for data that is not read from files."""
-        return self._records.path(self._key)
+        records, key = self._record
+        return records.path(key)
 
     @property
     def index(self) -> int | None:
@@ -55,34 +82,32 @@ class Origin:
 
         Where reading began inside a file, the records before that place are counted when this is first asked for.
         """
-        return self._records.index(self._key)
+        records, key = self._record
+        return records.index(key)
 
     @property
     def tokens(self) -> range | None:
         """After `pack`, which tokens of the record's sequence are in the row. An end token counts as the last."""
-        return self.segment and range(self.segment[0], self.segment[0] + self.segment[2])
+        return self._segment and range(self._segment[0], self._segment[0] + self._segment[2])
 
     @property
     def columns(self) -> range | None:
         """After `pack`, where in the row those tokens are."""
-        return self.segment and range(self.segment[1], self.segment[1] + self.segment[2])
+        return self._segment and range(self._segment[1], self._segment[1] + self._segment[2])
 
     @property
     def place(self) -> str | None:
         """The record's place as errors name it, such as `"a.jsonl, line 7"`."""
-        return self._records.place(self._key)
+        records, key = self._record
+        return records.place(key)
 
     def read(self) -> Any:
         """Read the record again, as its source gives it, before any map."""
-        return self._records.read(self._key)
-
-    def copy(self) -> Origin:
-        twin = Origin(self._records, self._key)
-        twin.source, twin.exact, twin.segment = self.source, self.exact, self.segment
-        return twin
+        records, key = self._record
+        return records.read(key)
 
     def _values(self) -> tuple[Any, ...]:
-        return self.source, self.path, self.index, self.segment, self.exact
+        return self.source, self.path, self.index, self._segment, self.exact
 
     def __eq__(self, other: object) -> bool:
         return self._values() == other._values() if isinstance(other, Origin) else NotImplemented
@@ -91,14 +116,14 @@ class Origin:
         return hash(self._values())
 
     def __repr__(self) -> str:
-        more = f", tokens={self.tokens}" * (self.segment is not None) + ", exact=False" * (not self.exact)
+        more = f", tokens={self.tokens}" * (self._segment is not None) + ", exact=False" * (not self.exact)
         return f"Origin(source={self.source!r}, path={self.path!r}, index={self.index!r}{more})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy in another process, such as one gathered from all ranks, keeps the numbers and leaves the data."""
         why = "This origin was pickled, and has left its source behind.\nCall read() before pickling it."
-        state = {"source": self.source, "exact": self.exact, "segment": self.segment}
-        return Origin, (_Unreadable(why, self.path, self.index, self.place), 0), (None, state)
+        record = _Unreadable(why, self.path, self.index, self.place), 0
+        return Origin, (record, self.source, self._segment, self.exact)
 
 
 class _Unreadable:
@@ -118,13 +143,47 @@ class _Unreadable:
         raise FeedlineError(self._why)
 
 
-_NOT_KNOWN = _Unreadable(
-    "It is not known which record this was: the item came out of a checkpoint or a cache, and not from its source."
-)
+_NOT_KNOWN = "It is not known which record this was: the item came out of a checkpoint or a cache, not from its source."
+
+UNKNOWN = Inexact((_Unreadable(_NOT_KNOWN), 0))
+"""What an item that cannot be traced is made of."""
 
 
-def unknown() -> list[Origin]:
-    """The origins of an item that cannot be traced."""
-    origin = Origin(_NOT_KNOWN, 0)
-    origin.exact = False
-    return [origin]
+def origins_in(item: MadeOf) -> list[Origin]:
+    """The records of an item, in its own order."""
+    found: list[Origin] = []
+    _gather(item, None, None, True, found)
+    return found
+
+
+def _gather(
+    item: Any, source: str | None, segment: tuple[int, int, int] | None, exact: bool, found: list[Origin]
+) -> None:
+    kind = type(item)
+    if kind is tuple:
+        found.append(Origin(item, source, segment, exact))
+    elif kind is list:
+        for member in item:
+            _gather(member, source, segment, exact, found)
+    elif kind is Row:
+        sequences, lengths, token = item
+        column = 0
+        for sequence, length in zip(sequences, lengths, strict=True):
+            if type(sequence) is tuple:  # The usual case, for which a call would cost as much as all the rest.
+                found.append(Origin(sequence, source, segment or (token, column, length), exact))
+            else:
+                _gather(sequence, source, segment or (token, column, length), exact, found)
+            token, column = 0, column + length
+    elif kind is Named:
+        _gather(item.item, item.name if source is None else f"{source}/{item.name}", segment, exact, found)
+    else:
+        _gather(item.item, source, segment, False, found)
+
+
+def members_of(batch: MadeOf, members: int | list[int]) -> MadeOf:
+    """One member of a batch, or a batch of some of them. Where they cannot be told apart, the whole, as inexact."""
+    if isinstance(batch, Named):
+        return Named(batch.name, members_of(batch.item, members))
+    if not isinstance(batch, list):
+        return Inexact(batch)
+    return batch[members] if isinstance(members, int) else [batch[member] for member in members]

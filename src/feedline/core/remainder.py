@@ -8,7 +8,7 @@ position does so. Once the held items are through, the position is the stage's o
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from feedline.core.bitmaps import pack_indices, unpack_indices
 from feedline.core.lineage import Lineage
 from feedline.core.marks import Position
-from feedline.core.origins import Origin
+from feedline.core.origins import MadeOf
 from feedline.core.stage import Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
@@ -154,8 +154,8 @@ class _RestLineage(Lineage):
         super().__init__()
         self._input, self._left_out = self.reads(stream), left_out
 
-    def origins(self, output: int) -> list[Origin]:
-        return self._input.origins(self._left_out.input_of(output))
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        return self._input.made_of([*map(self._left_out.input_of, outputs)])
 
     def needs(self, source: Lineage) -> int:
         return self._left_out.input_of(max(self.wanted(), self._left_out.start))

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple, Protocol, TypeAlias, overload
 
-from feedline.core.origins import Origin
+from feedline.core.origins import MadeOf, members_of, origins_in
 from feedline.core.terminal import printable
 
-_MOST_PLACES_NAMED = 3
+_MOST_PLACES_NAMED = 32
+
+MEMBER = "feedline_member"
+"""The attribute of an exception that says which member of a batch it was raised for."""
 
 
 class FilePlace(NamedTuple):
@@ -26,7 +29,7 @@ class FilePlace(NamedTuple):
 class Numbered(Protocol):
     """Knows the origins of items by the number in their traces."""
 
-    def origins(self, number: int, /) -> list[Origin]: ...
+    def made_of(self, numbers: Sequence[int], /) -> list[MadeOf]: ...
 
 
 Trace: TypeAlias = "tuple[int, FilePlace | Trace | None, Numbered | None]"
@@ -94,14 +97,16 @@ def replay_check(trace: Trace) -> list[int]:
     return [number, before.offset] if isinstance(before, FilePlace) else [number, *replay_check(before)]
 
 
-def locate(trace: Trace, item: Any = None) -> str:
-    """Name an item for a message, with the places of the records that it was made of."""
+def locate(trace: Trace, item: Any = None, error: BaseException | None = None) -> str:
+    """Name an item for a message, with the places of its records, or of the member that `error` was raised for."""
     number, before, *by = trace
     known = []
     if isinstance(before, FilePlace):
         known = [str(before)]
     elif by and by[0] is not None:
-        places = list(dict.fromkeys(origin.place for origin in by[0].origins(number) if origin.exact and origin.place))
+        (made_of,), member = by[0].made_of([number]), getattr(error, MEMBER, None)
+        origins = origins_in(made_of if member is None else members_of(made_of, member))
+        places = list(dict.fromkeys(origin.place for origin in origins if origin.exact and origin.place))
         more = [f"and {len(places) - _MOST_PLACES_NAMED:,} more"] * (len(places) > _MOST_PLACES_NAMED)
         known = ["; ".join(map(str, places[:_MOST_PLACES_NAMED] + more))] * bool(places)
     if isinstance(item, dict):

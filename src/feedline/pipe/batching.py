@@ -14,7 +14,7 @@ from feedline.stages.batch import Batch
 from feedline.stages.collate import Collate, check_options
 from feedline.stages.flatten import Unbatch
 from feedline.stages.grouping.stacked_rows import Collating
-from feedline.stages.map_each import OverMembers, SkipMembers
+from feedline.stages.map_each import OverMembers, SkipMembers, members_in_place
 from feedline.stages.maps import Map
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Batching(PipeBase[T_co]):
         """
         if (level := checks.integer("unbatch_level", unbatch_level)) < -1:
             raise ValueError(f"unbatch_level must be 0 or more, or -1 for all levels, not {level}.")
-        return self._of(Unbatch(self._stage, level))
+        return self._of(Unbatch(self._stage, level, by_member=level == 1 and members_in_place(self._stage)))
 
     def map_each(
         self,
@@ -70,9 +70,9 @@ class Batching(PipeBase[T_co]):
         if rng and seed_globals:
             raise ValueError("Pass rng=True or seed_globals=True, not both.")
         policy = skip_policy(on_error, max_skips)
-        over = OverMembers(fn, catches=policy is not None)
+        over = OverMembers(fn, catches=policy is not None, by_member=members_in_place(self._stage))
         stage = Map(self._stage, over, "map_each", random="rng" if rng else "globals" if seed_globals else None)
-        return self._of(stage if policy is None else SkipMembers(stage, policy, stage.label))
+        return self._of(stage if policy is None else SkipMembers(stage, policy, stage.label, over.by_member))
 
     # fmt: off
     @overload

@@ -249,14 +249,12 @@ class Run(chain[T]):
     _items: Generator[Any]
     owner: object
     """Kept alive as long as the run is: a loader that is dropped closes its pools."""
-    _driver: Driver
 
     def __new__(cls, driver: Driver, owner: object = None) -> Self:
         items = driver.items()
         next(items)
         self = super().__new__(cls, items, _Refusal(driver))
         self.driver, self._items, self.owner = driver, items, owner
-        self._driver = driver
         try:
             start_pools(driver.compiled.root, driver.run)
         except BaseException as error:

@@ -26,6 +26,8 @@ class Flatten(Unary):
     title: str = "flatmap()"
     total: Callable[[], int | None] | None = None
     """The number of outputs that the user has promised."""
+    by_member: bool = False
+    """Each part of an item comes from the member of a batch at its place, and not from all of the batch."""
 
     name = "flatten"
 
@@ -111,12 +113,12 @@ class _Flat:
             raise self._ctx.diverged(f"an item that had given {self._given:,} parts now gives fewer")
 
     def items(self) -> Iterator[Any]:
-        stream, exact = self._input, self._ctx.run.marks_every_item
+        stream, exact, by_member = self._input, self._ctx.run.marks_every_item, self._stage.by_member
         groups = self._stage.groups(stream.items)
         if self._rest is None:
             self._anchor = stream.position()
         for parts in chain(() if self._rest is None else [self._rest], groups):
-            self.lineage.repeat(stream)
+            self.lineage.repeat(stream, self._given if by_member else None)
             try:
                 for part in parts:
                     self._given += 1

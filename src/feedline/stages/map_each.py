@@ -11,21 +11,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.context import Context
+from feedline.core.lineage import Thinned
 from feedline.core.skips import SkipPolicy, Skips
-from feedline.core.stage import Trait, function_name
+from feedline.core.stage import Stage, Trait, function_name
 from feedline.core.stream import Cursor, Stream
-from feedline.core.traces import blame, locate
-from feedline.stages.maps import Dropping
+from feedline.core.traces import MEMBER, blame, locate
+from feedline.stages.maps import Dropping, Map
 from feedline.workers.failures import Caught
 
 MAX_MEMBERS = 2**24
 """The journal of skips knows a member by the number `batch * MAX_MEMBERS + member`."""
+
+_BATCHING = ("batch", "bucketbatch", "max_token_bucketize", "bucket_by")
+_PASSING = ("shuffle", "filter", "header", "skip", "cycle", "concat", "prefetch", "on_member_error")
 
 
 @dataclass(frozen=True)
 class OverMembers:
     fn: Callable[..., Any]
     catches: bool
+    by_member: bool
+    """Whether the origins of a batch say which member came from which record."""
 
     @property
     def __name__(self) -> str:
@@ -45,6 +51,8 @@ class OverMembers:
             except Exception as error:
                 keys = [str(item[name]) for name in ("__url__", "__key__") if isinstance(item, dict) and name in item]
                 error.add_note(f"On member {member:,} of the batch" + (f" ({', '.join(keys)})." if keys else "."))
+                if self.by_member:
+                    vars(error)[MEMBER] = member
                 if not self.catches:
                     raise
                 results.append(Caught(error))
@@ -57,6 +65,7 @@ class SkipMembers(Dropping):
 
     policy: SkipPolicy
     of: str
+    by_member: bool
 
     name = "on_member_error"
 
@@ -75,17 +84,28 @@ class SkipMembers(Dropping):
         def take_mark() -> dict[str, Any]:
             return {"input": stream.position(), "skips": skips.mark(stream.count() * MAX_MEMBERS)}
 
-        return Cursor(self._items(stream, skips), take_mark, trace=stream.trace)
+        lineage = Thinned(stream, lambda: stream.count() - 1)
+        return Cursor(self._items(stream, skips, lineage), take_mark, trace=stream.trace, lineage=lineage)
 
-    def _items(self, stream: Stream, skips: Skips) -> Iterator[list[Any]]:
+    def _items(self, stream: Stream, skips: Skips, lineage: Thinned) -> Iterator[list[Any]]:
         for batch in stream.items:
-            kept = []
-            for at, item in enumerate(batch, (stream.count() - 1) * MAX_MEMBERS):
-                if at in skips.known:
+            number, kept = stream.count() - 1, []
+            for member, item in enumerate(batch):
+                if (at := number * MAX_MEMBERS + member) in skips.known:
                     skips.repeat()  # Skipped before the checkpoint, so skipped now, even if the fault has passed.
                 elif type(item) is Caught:
-                    skips.handle(blame(item.restore(), self.of, locate(stream.trace())), at)  # type: ignore[arg-type]
+                    error = item.restore()
+                    skips.handle(blame(error, self.of, locate(stream.trace(), error=error)), at)  # type: ignore[arg-type]
                 else:
-                    kept.append(item)
+                    kept.append(member)
             if kept or not batch:
-                yield kept
+                lineage.append((number, kept if self.by_member and len(kept) < len(batch) else None))
+                yield [batch[member] for member in kept]
+
+
+def members_in_place(stage: Stage) -> bool:
+    """Whether a stage's outputs are batches with their members where batching put them. Any other map may sort them."""
+    if stage.name in _BATCHING:
+        return True
+    keeps = isinstance(stage.fn, OverMembers) if isinstance(stage, Map) else stage.name in _PASSING
+    return keeps and all(map(members_in_place, stage.inputs))

@@ -135,7 +135,7 @@ class Map(OneToOne):
             try:
                 item = call(item)
             except Exception as error:
-                failure = blame(error, self.label, locate(stream.trace(), item))
+                failure = blame(error, self.label, locate(stream.trace(), item, error))
                 if not self.catches:
                     raise failure  # noqa: B904 - `blame` has chained it
                 item = Stopped(0, failure)

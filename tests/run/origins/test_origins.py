@@ -17,7 +17,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline as fl
+from feedline.core.origins import origins_in
 from feedline.extend import Backlog, Cursor, Unary, attach
+from feedline.run.origins.finder import OriginFinder
 
 FILES = 3
 
@@ -110,6 +112,9 @@ STAGES = {
     "enumerate": lambda p: p.enumerate().shuffle(3),
     "cycle": lambda p: p.shuffle(8).cycle(2).batch(7),
     "flatmap": lambda p: p.flatmap(lambda record: [record] * ((record["n"] + 2) % 3)).shuffle(5),
+    "unbatch": lambda p: p.bucketbatch(3, batch_num=4).shuffle(3).unbatch().shuffle(5),
+    "map_each": lambda p: p.batch(6).map_each(fail_on_fifths, on_error="skip").shuffle(2),
+    "map_each, unbatch": lambda p: p.batch(4).map_each(fail_on_fifths, on_error="skip").unbatch(),
     "groupby": lambda p: p.groupby(lambda record: record["n"] % 7, buffer_size=20),
     "bucketbatch": lambda p: p.bucketbatch(3, batch_num=4, sort_key=lambda items: sorted(items, key=n_of)[::-1]),
     "max_token_bucketize": lambda p: p.max_token_bucketize(9, lambda record: record["n"] % 5, 1, buffer_size=10),
@@ -191,9 +196,9 @@ def test_logs_stay_short_and_still_answer():
     loader = fl.Loader(pipe)
     for step, batch in enumerate(run := iter(loader)):
         if step % 997 == 0:
-            origins = run.driver.lineage.origins(step)
+            origins = origins_in(*run.driver.lineage.made_of([step]))
             assert [origin.index for origin in origins] == batch
-            oldest = run.driver.lineage.origins(0)
+            oldest = origins_in(*run.driver.lineage.made_of([0]))
     assert not oldest[0].exact
 
 
@@ -245,6 +250,28 @@ def test_origins_with_workers_and_skips(lanes, paths):
     with fl.Loader(pipe, workers=2, lanes=lanes, uneven="keep") as loader:
         check(loader)
         assert loader.stats()["skips"] == 24
+
+
+@pytest.mark.slow
+def test_lanes_in_workers_answer_without_a_replay(tmp_path, monkeypatch):
+    monkeypatch.setattr(OriginFinder, "_replayed", None)
+    paths = write(tmp_path, 3000)
+    sources = {"a": fl.read_jsonl(paths[:2]).shuffle(50), "b": fl.read_jsonl(paths[2], indexed=True).shuffle()}
+    pipe = fl.mix(sources, stop="never").map(fail_on_fifths, on_error="skip", max_skips=None).batch(4).map(tuple)
+    with fl.Loader(pipe, workers=2, lanes=2) as loader:
+        check(loader, most=300)
+        check(loader, every=199, most=600)
+        loader.advance(40)
+        batch = next(iter(loader))
+        assert [origin.read() for origin in loader.origins()] == list(batch)
+
+
+@pytest.mark.slow
+def test_an_error_in_the_trainer_names_a_record_that_a_worker_read(paths):
+    pipe = fl.read_jsonl(paths).cycle().shuffle(9).batch(1).map(tuple).map(fail_on_one, inline=True)
+    with fl.Loader(pipe, workers=1) as loader, pytest.raises(ValueError, match="this one") as caught:
+        list(loader)
+    assert f"({paths[1]}, line 22)" in caught.value.__notes__[0]
 
 
 def test_a_repeat_for_padding_has_the_origins_of_what_is_repeated():
@@ -342,6 +369,19 @@ def test_an_error_names_the_place_of_its_own_record(name, how, paths):
         list(getattr(pipe, how)(fail_on_one))
     # Record 20 is on line 22, since a blank line comes before it.
     assert f"{paths[1]}, line 22" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("stage", [lambda p: p.map_each(fail_on_one), lambda p: p.unbatch().map(fail_on_one)])
+def test_an_error_on_a_member_of_a_batch_names_that_record_alone(stage, paths):
+    with pytest.raises(ValueError, match="this one") as caught:
+        list(stage(fl.read_jsonl(paths).shuffle(30).batch(50)))
+    assert f"({paths[1]}, line 22)" in caught.value.__notes__[-1]
+
+
+def test_the_parts_of_a_batch_that_a_map_may_have_sorted_have_all_its_origins():
+    loader = fl.Loader(fl.items("abc").batch(3).map(lambda batch: batch[::-1]).unbatch())
+    assert next(iter(loader)) == "c"
+    assert [origin.read() for origin in loader.origins()] == ["a", "b", "c"]
 
 
 def test_a_replay_leaves_out_the_maps_that_no_later_stage_depends_on():

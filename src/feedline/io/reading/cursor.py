@@ -169,8 +169,7 @@ class Reading:
         slot.end -= done
         slot.place, slot.block = found
         if slot.logged is None:
-            task, stage = slot.task, self._stage
-            slot.logged = LoggedBlock.first(stage.format, stage.storage, task.path, task.size, *found)
+            slot.logged = LoggedBlock.first(self._stage, slot.task.path, slot.task.size, *found)
         else:
             slot.logged = slot.logged.next(*found)
         return True

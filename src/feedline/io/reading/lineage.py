@@ -7,29 +7,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.core.errors import DataError
 from feedline.core.lineage import Runs
-from feedline.core.origins import Origin, unknown
+from feedline.core.origins import UNKNOWN, MadeOf
 from feedline.core.traces import FilePlace, FilePlaces, Traces
 from feedline.io.formats.format import BEGINNING, Block, FilePosition, Format
-from feedline.io.reading.opening import Place, Storage
+from feedline.io.reading.opening import Place
+from feedline.io.reading.settings import ReadSettings
 from feedline.io.remote import redact
 
 
 class _File:
     """A file that was read from `start` on."""
 
-    def __init__(self, format: Format, storage: Storage, path: str, size: int | None, start: FilePosition) -> None:
-        self._format, self._storage, self._path, self._size, self._start = format, storage, path, size, start
+    def __init__(self, reader: ReadSettings, path: str, size: int | None, start: FilePosition) -> None:
+        self._reader, self._path, self._size, self._start = reader, path, size, start
         self.name = redact(path)
 
     @contextmanager
     def records(self, start: FilePosition, stop: int | None = None) -> Iterator[Iterator[Any]]:
-        with self._storage.open(self._path, self._size, whole=False) as file:
-            source = self._format.open(file, self.name, seekable=file.seekable())
-            with closing(block.items for block in self._format.blocks(source, start, stop)) as blocks:
+        format = self._reader.format
+        with self._reader.storage.open(self._path, self._size, whole=False) as file:
+            source = format.open(file, self.name, seekable=file.seekable())
+            with closing(block.items for block in format.blocks(source, start, stop)) as blocks:
                 yield chain.from_iterable(blocks)
 
     def _count(self, start: FilePosition, stop: int | None = None) -> int:
@@ -41,42 +43,43 @@ class _File:
         """The number of records before `start`."""
         if not self._start[0]:
             return 0
-        if type(self._format).boundary is Format.boundary:
+        if type(self._reader.format).boundary is Format.boundary:
             # A format that is never divided among lanes need not be able to stop at an offset.
             return self._count(BEGINNING) - self._count(self._start)
         return self._count(BEGINNING, self._start[0])
 
 
-class LoggedBlock:
+class LoggedBlock(NamedTuple):
     """What is kept of a block once its records are gone. They are known by their index in it."""
 
-    def __init__(self, file: _File, place: Place, block: Block, earlier: int) -> None:
-        self.file, self.unit, self.offsets = file, block.unit, _offsets(block)
-        self._place, self._numbers = place, block.numbers
-        self._earlier = earlier
-        """The number of records from where reading began in the file up to this block."""
+    file: _File
+    start: Place
+    unit: str
+    offsets: Sequence[int]
+    numbers: Sequence[int] | None
+    earlier: int
+    """The number of records from where reading began in the file up to this block."""
 
     @classmethod
-    def first(
-        cls, format: Format, storage: Storage, path: str, size: int | None, place: Place, block: Block
-    ) -> LoggedBlock:
-        return cls(_File(format, storage, path, size, place[:2]), place, block, 0)
+    def first(cls, reader: ReadSettings, path: str, size: int | None, place: Place, block: Block) -> LoggedBlock:
+        return cls(_File(reader, path, size, place[:2]), place, block.unit, _offsets(block), block.numbers, 0)
 
     def next(self, place: Place, block: Block) -> LoggedBlock:
-        return LoggedBlock(self.file, place, block, self._earlier + len(self.offsets))
+        earlier = self.earlier + len(self.offsets)
+        return LoggedBlock(self.file, place, block.unit, _offsets(block), block.numbers, earlier)
 
     def path(self, key: int) -> str:
         return self.file.name
 
-    def index(self, key: int) -> int:
-        return self.file.records_before + self._earlier + key if self._numbers is None else self._numbers[key]
+    def index(self, key: int) -> int:  # type: ignore[override]
+        return self.file.records_before + self.earlier + key if self.numbers is None else self.numbers[key]
 
     def place(self, key: int) -> str:
         return str(FilePlace(self.file.name, self.unit, self.offsets[key]))
 
     def read(self, key: int) -> Any:
-        passed = key if self._numbers is None else self._numbers[key] - self._place[2]
-        with self.file.records(self._place[:2]) as records:
+        passed = key if self.numbers is None else self.numbers[key] - self.start[2]
+        with self.file.records(self.start[:2]) as records:
             for record in islice(records, passed, None):
                 if isinstance(record, DataError):
                     raise record
@@ -101,14 +104,17 @@ class ReadLineage(Runs[list[tuple[Any, int]]]):
 
     recalls = True
 
-    def origins(self, output: int) -> list[Origin]:
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
         firsts, entries = self._log
-        if (at := bisect_right(firsts, output) - 1) < 0:
-            return unknown()
-        turns = entries[at]
-        rounds, turn = divmod(output - firsts[at], len(turns))
-        block, index = turns[turn]
-        return [Origin(block, index + rounds)]
+        found: list[MadeOf] = []
+        for output in outputs:
+            if (at := bisect_right(firsts, output) - 1) < 0:
+                found.append(UNKNOWN)
+                continue
+            turns, since = entries[at], output - firsts[at]
+            block, index = turns[since % len(turns)]
+            found.append((block, index + since // len(turns)))
+        return found
 
     def traces(self, start: int, stop: int) -> Traces:
         files: list[str] = []

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from feedline.core.errors import FeedlineError, WorkerError
 from feedline.run.hosting.assignment import Assignment
-from feedline.run.hosting.messages import CLOSE, Opening, Reply, Request
+from feedline.run.hosting.messages import CLOSE, Opening, OriginsRequest, PackedOrigins, Reply, Request
+from feedline.run.hosting.origins import HostedLineage
 from feedline.run.parallel.chunk_size import CHUNK_BYTES, HANDOVER_SHARE, LONGEST_CHUNK_SECONDS
 from feedline.run.parallel.window import CLOSED
 from feedline.workers.pool import MAX_DEATHS, Cancelled, Job, Lost, Ticket, WorkerGone
@@ -23,6 +24,8 @@ _MARK_SECONDS = 5e-3
 _MOST_BETWEEN_MARKS = 1024
 _MOST_DEATHS_IN_A_ROW = 10
 """At different places. Those are more likely preemptions than the lane's own fault."""
+_ORIGINS_PATIENCE = 5.0
+"""The seconds that a request for origins waits behind those for items."""
 
 _keys = itertools.count()
 
@@ -31,9 +34,15 @@ class Connection:
     """Keeps some requests outstanding. `opening(fatal)` says where the lane stands when it has to be opened again."""
 
     def __init__(
-        self, assignment: Assignment, job: Job, max_bytes: int, opening: Callable[[Lost | None], Opening]
+        self,
+        assignment: Assignment,
+        job: Job,
+        max_bytes: int,
+        opening: Callable[[Lost | None], Opening],
+        lineage: HostedLineage,
     ) -> None:
         self._assignment, self._job, self._max_bytes, self._opening = assignment, job, max_bytes, opening
+        self._lineage, lineage.ask_host = lineage, self._ask_for_origins
         self._pid = os.getpid()
         self._tickets: deque[Ticket] = deque()
         self._key: int | None = None
@@ -59,7 +68,8 @@ class Connection:
         max_bytes = min(CHUNK_BYTES, self._max_bytes // (_AHEAD_REPLIES * self._assignment.lanes))
         # The first request is for one item, which the consumer is waiting for.
         spacing = 1 if opening else self._spacing
-        request = Request(self._key, self._serial, opening, skip, self._seconds, max_bytes, spacing)
+        origins = self._lineage.wanted(), self._lineage.in_demand
+        request = Request(self._key, self._serial, opening, skip, self._seconds, max_bytes, spacing, *origins)
         self._serial += 1
         suspect = self._deaths_in_a_row > 1
         self._tickets.append(self._assignment.pool.submit(self._job, request, self._worker, suspect=suspect))
@@ -67,10 +77,17 @@ class Connection:
             raise FeedlineError(CLOSED)
 
     def answers_within(self, seconds: float) -> bool:
-        deadline, pause = time.monotonic() + seconds, 1e-4
-        while not self._tickets[0].done() and time.monotonic() < deadline:
-            time.sleep(pause := min(2 * pause, 0.01))
-        return self._tickets[0].done()
+        return _done_within(self._tickets[0], seconds)
+
+    def _ask_for_origins(self, start: int) -> PackedOrigins | None:
+        """Any thread may call it. `None` if the host no longer has the lane, or is held up by a later item."""
+        if (key := self._key) is None or self._pid != os.getpid():
+            return None
+        ticket = self._assignment.pool.submit(self._job, OriginsRequest(key, start), self._worker)
+        try:
+            return ticket.result() if _done_within(ticket, _ORIGINS_PATIENCE) else None  # type: ignore[no-any-return]
+        except (Cancelled, WorkerGone, Lost):
+            return None
 
     def receive(self) -> Reply | None:
         """The next reply. `None` if the lane was lost with its host; asking again opens it in another."""
@@ -151,3 +168,10 @@ class Connection:
     def close(self) -> None:
         self.withdraw()
         self._assignment.release(self)
+
+
+def _done_within(ticket: Ticket, seconds: float) -> bool:
+    deadline, pause = time.monotonic() + seconds, 1e-4
+    while not ticket.done() and time.monotonic() < deadline:
+        time.sleep(pause := min(2 * pause, 0.01))
+    return ticket.done()

@@ -19,7 +19,8 @@ from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import Stage, walk
 from feedline.core.stream import Stream
 from feedline.run.hosting.marks import MarkSender
-from feedline.run.hosting.messages import Event, Opening, Piece, Reply, Request
+from feedline.run.hosting.messages import Event, Opening, OriginsRequest, PackedOrigins, Piece, Reply, Request
+from feedline.run.hosting.origins import pack_origins
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.local import Supervision
 from feedline.workers.failures import Caught
@@ -95,6 +96,10 @@ class _Lane:
             if chunk.after is None or room <= 0 or perf_counter() >= deadline:
                 return
 
+    def origins(self, start: int, stop: int) -> PackedOrigins:
+        first = 0 if self.opening.position is None else self.opening.position["count"]
+        return pack_origins(self.ctx.stage, self.stream.lineage, range(max(first, start), stop))
+
     def standing(self) -> tuple[Piece, Position]:
         """A piece with no items, which says where the lane stands after a skip."""
         position, events = self.stream.position(), {0: self.take_events()}
@@ -102,7 +107,7 @@ class _Lane:
 
 
 class Host:
-    """A job's function. It answers a `Request` with a `Reply`."""
+    """A job's function. It answers a `Request` with a `Reply`, and an `OriginsRequest` with `PackedOrigins`."""
 
     def __init__(self, plan: Stage) -> None:
         self.plan = plan
@@ -127,8 +132,11 @@ class Host:
             if not fused.local.may_send:
                 fused.job.fn.prepare()
 
-    def __call__(self, request: Request, beacon: MutableSequence[int]) -> Reply | None:
+    def __call__(self, request: Request | OriginsRequest, beacon: MutableSequence[int]) -> Reply | PackedOrigins | None:
         beacon[0], beacon[1] = 0, UNTIMED
+        if isinstance(request, OriginsRequest):
+            lane = self._lanes.get(request.key)
+            return lane and lane.origins(request.start, lane.stream.count())
         if request.opening is not None:
             self._lanes[request.key] = _Lane(self.plan, request.opening, self.resources, self.observer)
         lane = self._lanes.get(request.key)
@@ -137,21 +145,24 @@ class Host:
         lane.serial += 1
         supervision = self.resources.get(Supervision, Supervision)
         supervision.beacon, supervision.fatal = beacon, lane.opening.fatal
-        skipped, _events[:] = 0, [lane.events]
+        skipped, origins, _events[:] = 0, None, [lane.events]
         try:
             with _forwarding_messages(lane.events, beacon):
                 if request.opening is not None:
                     lane.restore()
+                start, lane.stream.lineage.kept_from = lane.stream.count(), request.wanted + request.skip
                 if request.skip:
                     skipped = lane.stream.skip(request.skip)
                 read: list[tuple[Piece, Any]] = [lane.standing()] if request.skip else list(lane.read(request))
+                if request.with_origins and not request.skip:
+                    origins = lane.origins(start, lane.stream.count())
         except Exception as error:
             read = [(Piece([], [], {0: lane.take_events()}, 0, 0, 0, error=Caught(error)), None)]
         marks = lane.marks.pack([position and position.mark for _, position in read])
         if read[-1][0].ended or read[-1][0].error:
             self._close(request.key)
         restarts, self._restarts = self._restarts, sum(getattr(made, "restarts", 0) for made in self.resources.values())
-        return Reply([piece for piece, _ in read], marks, skipped, self._restarts - restarts)
+        return Reply([piece for piece, _ in read], marks, skipped, self._restarts - restarts, origins)
 
     def _close(self, key: int) -> None:
         if (lane := self._lanes.pop(key, None)) is not None:

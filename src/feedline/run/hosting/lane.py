@@ -30,8 +30,10 @@ from feedline.core.traces import Trace
 from feedline.io.remote import NetworkError
 from feedline.run.hosting.assignment import Assignment
 from feedline.run.hosting.connection import Connection
+from feedline.run.hosting.host import Host
 from feedline.run.hosting.marks import ReceivedMarks
 from feedline.run.hosting.messages import Event, Opening, Piece, Reply
+from feedline.run.hosting.origins import HostedLineage
 from feedline.run.hosting.portable import LeftBehind
 from feedline.run.parallel.fusing import start_pools
 from feedline.run.parallel.runner import start_pool
@@ -99,7 +101,7 @@ class HostedLane(Unary):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         reader = _Reader(self, ctx, mark)
-        return Cursor(chain.from_iterable(reader.runs()), reader.position, reader.skip, reader.trace)
+        return Cursor(chain.from_iterable(reader.runs()), reader.position, reader.skip, reader.trace, reader.lineage)
 
 
 class _Received(ReadAheadChunk):
@@ -131,6 +133,8 @@ class _Reader:
         restores = self._local_ctx.postpone_restores()
         self._local: Stream | None = self._local_ctx.open(stage.source, mark)
         """The lane, while it runs in this process."""
+        self.lineage = HostedLineage(cast(Host, stage.job.fn).plan)
+        self.lineage.runs_here(self._local)
         self._front = self._before_queue = (
             Position(0, 0, None) if mark is None else Position(int(mark["count"]), int(mark["skip"]), mark["mark"])
         )
@@ -154,7 +158,8 @@ class _Reader:
         if (pool := stage.pool(run)) is None:
             return self._move_here()
         self._assignment = run.shared.setdefault(stage.job, Assignment(pool))
-        self._connection = Connection(self._assignment, stage.job, stage.hosts.max_bytes or sys.maxsize, self._opening)
+        max_bytes = stage.hosts.max_bytes or sys.maxsize
+        self._connection = Connection(self._assignment, stage.job, max_bytes, self._opening, self.lineage)
 
     def _move_here(self) -> None:
         stage = self._stage
@@ -162,6 +167,7 @@ class _Reader:
             self._connection.close()
         source: Stage = stage.source if stage.prefetch is None else Prefetch(stage.source, stage.prefetch)
         self._connection, self._local = None, self._ctx.open(source, self._saved_front())
+        self.lineage.runs_here(self._local)
 
     def _saved_front(self) -> Any:
         return None if self._front.count == 0 and self._front.mark is None else encode(self._front, {})
@@ -187,7 +193,8 @@ class _Reader:
     def trace(self) -> Trace:
         if self._local is not None:
             return self._local.trace()
-        return self._queue.trace() or self._trace_before_queue or (self._before_queue.count - 1, None, None)
+        trace = self._queue.trace() or self._trace_before_queue or (self._before_queue.count - 1, None)
+        return trace[0], trace[1], self.lineage.last_item()
 
     def runs(self) -> Iterator[Iterator[Any]]:
         queue = self._queue
@@ -239,6 +246,7 @@ class _Reader:
             effects = {at: [self._effect(event) for event in events] for at, events in piece.events.items()}
             self._queue.append(QueuedChunk.as_read(received := _Received(piece, after, effects), self._front))
             self._front, self._last_piece = received.after or self._front, received.after is None
+        self.lineage.receive(reply.origins)
         self._delivered = True
         if self._last_piece:
             connection.close()

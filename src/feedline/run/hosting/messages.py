@@ -42,6 +42,21 @@ class Request(NamedTuple):
     max_bytes: int = 0
     spacing: int = 1
     """The items from one position to the next."""
+    wanted: int = 0
+    """The first item whose origins the trainer may still ask for."""
+    with_origins: bool = False
+
+
+class OriginsRequest(NamedTuple):
+    """Asks what the items from `start` on were made of, as far as the host has read. It leaves the lane as it is."""
+
+    key: int
+    start: int
+
+
+class PackedOrigins(NamedTuple):
+    items: range
+    pickled: bytes
 
 
 CLOSE = -1
@@ -78,3 +93,4 @@ class Reply(NamedTuple):
     skipped: int
     restarts: int
     """How many workers of the host's own pool have been replaced since its last reply."""
+    origins: PackedOrigins | None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from operator import attrgetter
 
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
-from feedline.core.origins import Origin, unknown
+from feedline.core.origins import UNKNOWN, MadeOf, Origin, origins_in
 from feedline.core.run_state import RunState
 from feedline.core.stage import Stage, Trait, rewrite
 from feedline.run.compile import compile_plan
@@ -24,6 +25,7 @@ _MOST_FOLLOWED = 64
 
 _MAPS = Trait.TRANSPARENT | Trait.ITEMWISE
 _PREFETCHES = _MAPS | Trait.BACKGROUND
+_EXACT = attrgetter("exact")
 _END = object()
 
 
@@ -40,11 +42,8 @@ class OriginFinder:
                 "origins() describes the item that was last handed over, and this pass has given none yet.\n"
                 "Read an item, or advance(1), first."
             )
-        found = unknown() if driver.lineage is None else driver.lineage.origins(driver.count - 1)
-        for origin in found:
-            if not origin.exact:
-                break
-        else:
+        found = origins_in(UNKNOWN if driver.lineage is None else driver.lineage.made_of([driver.count - 1])[0])
+        if all(map(_EXACT, found)):
             return found
         if driver.run.marks_every_item:
             return found  # An input cannot repeat itself, so a replay would take items from the live run.
@@ -115,7 +114,7 @@ class _Replay:
             ctx = Context(run, root)
             self._padding = Padding(ctx, root)
             self._driver.on_end.insert(0, lambda _: ctx.close())
-        self._found: list[Origin] = []
+        self._found: MadeOf = UNKNOWN
 
     @property
     def count(self) -> int:
@@ -132,8 +131,8 @@ class _Replay:
             if item is ABSENT and self._padding is not None:
                 self._padding.fill(stream.position())
                 lineage = self._padding.last.lineage
-            self._found = lineage.origins(lineage.count() - 1)
-        return [origin.copy() for origin in self._found]
+            (self._found,) = lineage.made_of([lineage.count() - 1])
+        return origins_in(self._found)
 
     def close(self) -> None:
         self._driver.release()

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from feedline.core.context import Context
 from feedline.core.indices import Indices
 from feedline.core.lineage import SPARE
-from feedline.core.origins import Origin, unknown
+from feedline.core.origins import UNKNOWN, Inexact, MadeOf
 from feedline.core.stage import Trait
 from feedline.core.stream import Stream
 
@@ -29,7 +29,7 @@ _END = object()
 class _Read(NamedTuple):
     stream: Stream
     number: int
-    origins: list[Origin]
+    made_of: MadeOf
 
     @property
     def held(self) -> bool:
@@ -46,11 +46,11 @@ class _Watched:
         self.inputs: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
         """The order in which the inputs were opened."""
         self._last: list[_Read] = []
-        self._outputs: dict[int, list[Origin]] = {}
+        self._outputs: dict[int, MadeOf] = {}
         self._cut_at = SPARE
 
-    def origins(self, output: int) -> list[Origin]:
-        return [origin.copy() for origin in self._outputs[output]] if output in self._outputs else unknown()
+    def made_of(self, output: int) -> MadeOf:
+        return self._outputs.get(output, UNKNOWN)
 
     def items(self, stream: Stream, items: Iterator[Any]) -> Iterator[Any]:
         stage = stream.ctx.stage
@@ -62,16 +62,14 @@ class _Watched:
             self._last = self._used()[-1:] or self._last
             if (item := next(items, _END)) is _END:
                 return
+            found: MadeOf = UNKNOWN
             if self.inputs:
-                used = sorted(self._used(), key=lambda read: self.inputs[read.stream.ctx]) or self._last
+                if used := sorted(self._used(), key=lambda read: self.inputs[read.stream.ctx]) or self._last:
+                    found = used[-1].made_of if one_each else [read.made_of for read in used]
                 self._last = used[-1:]
-                found = [origin.copy() for read in (self._last if one_each else used) for origin in read.origins]
-            else:
-                number, _, by = stream.trace()
-                found = by.origins(number) if by is not None and Trait.KEEPS_NUMBERS in stage.traits else unknown()
-            for origin in found:
-                origin.exact &= exact
-            self._note(stream, found or unknown())
+            elif Trait.KEEPS_NUMBERS in stage.traits and (trace := stream.trace())[2] is not None:
+                (found,) = trace[2].made_of([trace[0]])
+            self._note(stream, found if exact else Inexact(found))
             yield item
 
     def _used(self) -> list[_Read]:
@@ -80,7 +78,7 @@ class _Watched:
         self.reads = [read for read in self.reads if read.held]
         return used
 
-    def _note(self, stream: Stream, found: list[Origin]) -> None:
+    def _note(self, stream: Stream, found: MadeOf) -> None:
         self._outputs[stream.count() - 1] = found
         if len(self._outputs) > self._cut_at:
             wanted = stream.lineage.wanted()
@@ -105,7 +103,7 @@ class OriginObserver:
         own, lineage, parent = self._of(stream.ctx), stream.lineage, stream.ctx.parent
         own.wanted = not lineage.logs and lineage.observed is None
         if own.wanted:
-            lineage.observed, stream.items = own.origins, own.items(stream, stream.items)
+            lineage.observed, stream.items = own.made_of, own.items(stream, stream.items)
         if parent is not None and parent.parent is not None:
             if isinstance(stage := stream.ctx.stage, Indices) and stage.table is None and stage.records is None:
                 return  # These numbers steer their reader, and are no records.
@@ -120,5 +118,5 @@ def _reporting(stream: Stream, items: Iterator[Any], reader: _Watched) -> Iterat
     for item in items:
         if reader.wanted:
             index = stream.count() - 1
-            reader.reads.append(_Read(stream, index, stream.lineage.origins(index)))
+            reader.reads.append(_Read(stream, index, *stream.lineage.made_of([index])))
         yield item

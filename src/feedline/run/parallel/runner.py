@@ -131,7 +131,8 @@ class KernelRunner:
             return Stopped(halt.step)
         if halt.member is not None:
             item, trace = item[halt.member], item.traces[halt.member]
-        return Stopped(halt.step, blame(halt.caught.restore(), step.label, locate(trace, item)))
+        error = halt.caught.restore()
+        return Stopped(halt.step, blame(error, step.label, locate(trace, item, error)))
 
     def explain(self, lost: Lost, item: Any, trace: Trace) -> Exception:
         known = lost.element is not None and not lost.unsendable

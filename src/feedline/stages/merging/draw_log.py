@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from feedline.core.lineage import Lineage
-from feedline.core.origins import Origin, unknown
+from feedline.core.lineage import NOWHERE, Lineage, from_inputs
+from feedline.core.origins import MadeOf, Named
 from feedline.core.stream import Stream
 
 
@@ -92,19 +92,20 @@ class DrawLineage(Lineage):
                 break
         return log, at
 
-    def origins(self, output: int) -> list[Origin]:
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        drawn = [*map(self._drawn_for, outputs)]
+        found = zip(drawn, from_inputs([item for _, item in drawn]), strict=True)
+        return [item if name is None else Named(name, item) for (name, _), item in found]
+
+    def _drawn_for(self, output: int) -> tuple[str | None, tuple[Lineage, int]]:
+        """The name of an output's source, the stream of the source's pass, and the item's number in that."""
         log, at = self._find(output)
-        if not 0 <= at < len(log.sources):
-            return unknown()
-        source = log.sources[at]
-        number, name = log.items_of(source, at), self._names[source]
-        for earlier, lineage in reversed(self._passes[source]):
-            if earlier <= number:
-                found = lineage.origins(number - earlier)
-                for origin in found:
-                    origin.source = name if origin.source is None else f"{name}/{origin.source}"
-                return found
-        return unknown()
+        if 0 <= at < len(log.sources):
+            number = log.items_of(source := log.sources[at], at)
+            for earlier, lineage in reversed(self._passes[source]):
+                if earlier <= number:
+                    return self._names[source], (lineage, number - earlier)
+        return None, (NOWHERE, 0)
 
     def needs(self, source: Lineage) -> int:
         if (known := self._source_of.get(source)) is None:
