@@ -22,7 +22,7 @@ PIPES = {
 VALIDATION = fl.items(range(5)).filter(lambda n: True)
 
 
-def fit(folder, pipe, devices, resume=None, **options):
+def fit(folder, pipe, devices, resume=None, place=None, **options):
     """Train for three epochs, saving after each batch and each epoch. Return the batches and the validated rows."""
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -39,7 +39,8 @@ def fit(folder, pipe, devices, resume=None, **options):
             return torch.optim.SGD(self.parameters(), lr=1e-3)
 
         def train_dataloader(self):
-            return LightningLoader(fl.Loader(PIPES[pipe], lanes=None if resume else 2), self.trainer)
+            loader = fl.Loader(PIPES.get(pipe, pipe), **(place or {"lanes": None if resume else 2}))
+            return LightningLoader(loader, self.trainer, allow_changes=pipe not in PIPES)
 
         def val_dataloader(self):
             return fl.Loader(VALIDATION, uneven="pad")
@@ -124,9 +125,31 @@ def test_both_processes_resume_after_the_last_trained_batch(job, pipe, cut):
     assert trained(job[f"{pipe} {cut}"]) == flat(epochs_of(pipe))[CUTS[cut] :]
 
 
+@pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("pipe", PIPES)
-def test_a_checkpoint_of_two_processes_resumes_on_one(job, pipe):
-    assert fit(job["folder"] / pipe, pipe, 1, "step=3")[0] == flat(epochs_of(pipe))[6:]
+def test_a_checkpoint_of_two_processes_resumes_on_one(job, pipe, cut):
+    assert fit(job["folder"] / pipe, pipe, 1, cut)[0] == flat(epochs_of(pipe))[CUTS[cut] :]
+
+
+@pytest.mark.filterwarnings("ignore:uneven")
+@pytest.mark.parametrize(("lanes", "world_size"), [(1, 2), (1, 5), (4, 1), (4, 3)])
+def test_any_world_size_trains_on_all_that_its_loader_gives_without_being_told_the_lanes(tmp_path, lanes, world_size):
+    """One process plays the last rank. With a length, the ranks need not meet."""
+    fit(tmp_path, "sized", 1, place={"lanes": lanes})
+    place = {"rank": world_size - 1, "world_size": world_size}
+    for step in (1, 2, 7, len(fl.Loader(PIPES["sized"], lanes=lanes))):
+        saved, plain = fl.Loader(PIPES["sized"], lanes=lanes), fl.Loader(PIPES["sized"], **place)
+        saved.advance(step)
+        plain.load_state_dict(saved.state_dict())
+        expected = [batch.tolist() for _ in range(3) for batch in plain]
+        assert fit(tmp_path, "sized", 1, f"step={step}", place)[0] == expected, step
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_another_batch_size_loses_no_row_in_its_own_epoch_or_a_later_one(tmp_path, size):
+    first, _ = fit(tmp_path, "sized", 1, place={"lanes": 1})
+    rest, _ = fit(tmp_path, ROWS.batch(size).collate(to="torch"), 1, "step=6")
+    assert flat(first[:6] + rest) == flat(first)
 
 
 def test_a_checkpoint_of_one_process_resumes_on_two(job):

@@ -14,7 +14,7 @@ from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec
 from feedline.core.errors import StateError, WorkerError
 from feedline.core.origins import Origin
 from feedline.core.run_state import Resources, RunState
-from feedline.core.stage import WHOLE, Stage, walk
+from feedline.core.stage import WHOLE, Length, Stage, walk
 from feedline.io.indexing.records import IndexedRead
 from feedline.loader.meter import Meter
 from feedline.pipe.base import exact_length, pipe_of, stage_of
@@ -25,6 +25,8 @@ from feedline.run.compile import WORKER_PREFETCH, Compiled, compile_plan
 from feedline.run.driver import Driver, Run
 from feedline.run.hosting.lane import HostedLane
 from feedline.run.lanes import Layout, Uneven
+from feedline.run.lanes.equal_steps import steps_left
+from feedline.run.lanes.layout import by_lane
 from feedline.run.lanes.merge import without_totals
 from feedline.run.origins.finder import OriginFinder
 from feedline.run.parallel.fused_map import FusedMap
@@ -339,6 +341,15 @@ def compiled_of(loader: Loader[Any]) -> Compiled:
 def plan_of(loader: Loader[Any]) -> Stage:
     """For the package's own adapters: the plan as the user built it."""
     return loader._stage
+
+
+def items_left(loader: Loader[Any]) -> Length:
+    """For the package's own adapters: how many items the loader has yet to give in the epoch that it is in."""
+    layout, position = loader._compiled.layout, loader.state_dict()["position"]
+    if position is not None and layout.lengths is not None and not layout.exact:
+        # The plan has changed in this epoch, and only a round robin would take that into its own length.
+        return by_lane(layout.lengths)[0][0] - int(position["count"]) if layout.lengths else None
+    return steps_left(loader._compiled.root, position)
 
 
 def rebuilt(loader: Loader[Any], plan: Stage | None = None, **options: Any) -> Loader[Any]:

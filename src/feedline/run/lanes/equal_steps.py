@@ -13,7 +13,7 @@ from feedline.core.buffers import BufferSpec
 from feedline.core.context import Context
 from feedline.core.errors import DataError, FeedlineError
 from feedline.core.marks import Position
-from feedline.core.stage import ENDLESS, Length, Share, Stage, Trait, Unary, walk
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Stage, Trait, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 from feedline.run.lanes.padding import Padding
@@ -77,6 +77,21 @@ class EqualSteps(Unary):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         epoch = _Epoch(self, ctx, ctx.open(self.source, mark))
         return Cursor(epoch.items(), epoch.position, epoch.skip, epoch.trace)
+
+
+def steps_left(root: Stage, position: dict[str, Any] | None) -> Length:
+    """How many items a rank's plan gives from a saved position to the end of the epoch.
+
+    After a change of world size in mid-step, this may be one more than the length less the position's count.
+    """
+    length = root.length(WHOLE)
+    if position is None or length is None or length == ENDLESS:
+        return length
+    for stage in walk(root):
+        if isinstance(stage, EqualSteps) and (extremes := stage.extremes()) is not None:
+            stop = stage.rule.stop_after(int(extremes[stage.pad]))
+            return stage.rule.steps(position["mark"]["turn"] - stage.round_robin.rank, stop)
+    return length - int(position["count"])
 
 
 class _Counted:
