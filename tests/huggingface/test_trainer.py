@@ -132,3 +132,71 @@ def test_reading_one_batch_ahead_hides_neither_the_position_nor_a_batch_before_a
     assert [next(batches), next(batches)] == [1, 2]
     with pytest.raises(ValueError, match="'x'"):
         next(batches)
+
+
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step"])
+def test_a_checkpoint_from_within_a_step_keeps_that_steps_batches(jobs, tmp_path, event):
+    """That is when `enable_jit_checkpoint` saves, after a SIGTERM."""
+    import transformers
+
+    def save(self, args, state, control, **objects):
+        if state.global_step == 2:
+            trainer._save_checkpoint(trainer.model, trial=None)
+
+    options = {"max_steps": 4, "gradient_accumulation_steps": 2, "save_strategy": "no"}
+    callback = type("Save", (transformers.TrainerCallback,), {event: save})()
+    trainer = jobs.trainer_for(tmp_path, "packed", callbacks=[callback], **options)
+    trainer.train()
+    assert jobs.train(tmp_path, "packed", True, **options)["seen"] == trainer.model.seen[4:]
+
+
+def test_a_checkpoint_holds_the_users_own_arguments(jobs, tmp_path):
+    jobs.train(tmp_path, "sized", num_train_epochs=0.1)
+    saved = jobs.torch.load(tmp_path / "checkpoint-1" / "training_args.bin", weights_only=False)
+    assert (saved.max_steps, saved.ignore_data_skip) == (-1, False)
+
+
+def test_a_trial_of_a_search_sets_the_number_of_epochs(jobs, tmp_path):
+    trainer = jobs.trainer_for(tmp_path, "sized", save_strategy="no")
+    trainer._hp_search_setup = lambda trial: setattr(trainer.args, "num_train_epochs", 1)
+    assert trainer.train().global_step == 23
+
+
+def test_other_batches_go_on_to_the_end_of_the_same_epochs(jobs, tmp_path):
+    import transformers
+
+    rows = jobs.DOCUMENTS.map(lambda ids: {"input_ids": ids[:2]})
+    first = jobs.train(tmp_path, "sized", max_steps=10, save_steps=10)
+    arguments = transformers.TrainingArguments(**jobs.options(tmp_path, num_train_epochs=2, save_strategy="no"))
+    trainer = transformers.Trainer(jobs.Model(), arguments)
+    jobs.attach(trainer, fl.Loader(rows.batch(5).collate()), allow_changes=True)
+    trainer.train(resume_from_checkpoint=True)
+    trained = [row[0] for batch in first["seen"] + trainer.model.seen for row in batch]
+    assert sorted(trained[:46]) == sorted(trained[46:]) == list(range(1, 47))
+
+
+def test_a_length_tells_accelerate_the_last_batch_with_no_reading_ahead(jobs):
+    accelerator = jobs.accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    loader = fl.Loader(fl.items("abc"))
+    steps = [
+        (accelerator.gradient_state.end_of_dataloader, loader.origins()[0].index)
+        for _ in jobs.register(accelerator, loader)
+    ]
+    assert steps == [(False, 0), (False, 1), (True, 2)]
+
+
+def test_a_dataloaders_sampler_is_told_its_epoch_as_accelerate_tells_it(jobs):
+    accelerator = jobs.accelerate.Accelerator(cpu=True)
+
+    def build(kind):
+        return kind(range(9), 3, sampler=jobs.torch.utils.data.DistributedSampler(range(9), 1, 0))
+
+    def passes(loader, count):
+        return [[batch.tolist() for batch in loader] for _ in range(count)]
+
+    expected = passes(accelerator.prepare(build(jobs.torch.utils.data.DataLoader)), 3)
+    first, second = (jobs.register(accelerator, build(jobs.DataLoader)) for _ in range(2))
+    assert passes(first, 1) == expected[:1] != expected[1:2]
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert passes(second, 2) == [expected[1][1:], expected[2]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from accelerate import Accelerator
@@ -14,7 +14,6 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from feedline import Loader, StateError
 from feedline.huggingface.prepared import Prepared, as_tensors
 from feedline.huggingface.ranks import check_split, merged_state
-from feedline.loader import compiled_of
 from feedline.torch import DataLoader
 
 VERSION = 1
@@ -104,13 +103,8 @@ class PreparedLoader(Prepared):
 
     def __init__(self, accelerator: Accelerator, loader: Loader[Any], allow_changes: bool) -> None:
         check_split(loader, _data_parallel_size(accelerator))
-        layout = compiled_of(loader).layout
         super().__init__(
-            accelerator,
-            loader,
-            _placing(accelerator),
-            look_ahead=accelerator.gradient_accumulation_steps > 1,
-            padded_rank=layout.rank if layout.uneven == "pad" else None,
+            accelerator, loader, _placing(accelerator), lambda: accelerator.gradient_accumulation_steps > 1
         )
         self._allow_changes = allow_changes
 
@@ -136,7 +130,7 @@ class PreparedDataLoader(Prepared):
     """What `register` returns for a `feedline.torch.DataLoader`. Each process has a state of its own."""
 
     def __init__(self, accelerator: Accelerator, loader: DataLoader[Any]) -> None:
-        self.dataset = loader.dataset
+        self.dataset, self.batch_size, self.sampler = loader.dataset, loader.batch_size, loader.sampler
         own = loader
         if accelerator.num_processes > 1 and not isinstance(loader.sampler, DistributedSampler):
             own = self._share_of(accelerator, loader)
@@ -144,7 +138,20 @@ class PreparedDataLoader(Prepared):
                 # The last step is filled up with repeats, which `gather_for_metrics` cuts off.
                 per_step = own.batch_size * (1 if accelerator.split_batches else accelerator.num_processes)
                 self.remainder = len(own.sampler) % per_step  # type: ignore[arg-type]
-        super().__init__(accelerator, own, _placing(accelerator), look_ahead=True, padded_rank=None)
+        super().__init__(accelerator, own, _placing(accelerator), lambda: True)
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose what the `set_epoch` of the sampler and of the dataset is told before the next pass."""
+        self._epoch = epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        # Programs for Accelerate leave these calls to it.
+        for part in (self.sampler, self.dataset):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(self._epoch)
+        yield from super().__iter__()
+        self._epoch += 1
 
     @staticmethod
     def _share_of(accelerator: Accelerator, loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -181,4 +188,6 @@ class PreparedDataLoader(Prepared):
                 f"The DataLoader was saved on {len(states)} processes, and cannot resume on {processes}.\n"
                 "Resume on as many. A feedline.Loader resumes on any number."
             )
-        self.load_own_state(states[self._accelerator.process_index])
+        own = states[self._accelerator.process_index]
+        self.load_own_state(own)
+        self._epoch = own["pass"]["epoch"]

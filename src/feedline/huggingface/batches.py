@@ -31,9 +31,19 @@ class TrainingBatches:
 
     def __init__(self, trainer: Any, loader: Loader[Any]) -> None:
         self._trainer, self._loader = trainer, loader
+        self._epoch: _Epoch | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        return _Epoch(self._trainer, self._loader)
+        self._epoch = _Epoch(self._trainer, self._loader)
+        return self._epoch
+
+    def trained_state(self) -> dict[str, Any]:
+        """The loader's state after the last batch that is in the weights.
+
+        The Trainer takes all of a step's batches first, and `enable_jit_checkpoint` may save before it has stepped.
+        """
+        step, state = (self._epoch and self._epoch.before_step) or (None, {})
+        return state if step == self._trainer.state.global_step else self._loader.state_dict()
 
 
 class _Epoch(Iterator[Any]):
@@ -42,6 +52,8 @@ class _Epoch(Iterator[Any]):
         self._batches = self._read()
         self._taken = self._in_step = 0
         """The batches that the Trainer has taken in this epoch, and for the optimiser step under way."""
+        self.before_step: tuple[int, dict[str, Any]] | None = None
+        """The steps done, and the loader's state, when the Trainer took the first batch of its latest step."""
 
     def _read(self) -> Iterator[Any]:
         if self._trainer.state.global_step >= self._trainer.state.max_steps:
@@ -55,12 +67,14 @@ class _Epoch(Iterator[Any]):
             yield from self._loader
 
     def __next__(self) -> Any:
+        if not self._in_step:
+            self.before_step = self._trainer.state.global_step, self._loader.state_dict()
         try:
             batch = next(self._batches)
         except StopIteration:
             if not self._in_step:
                 # Otherwise the Trainer goes on asking, once for each of `max_steps`.
-                self._trainer.control.should_epoch_stop = True
+                self._trainer.control.should_epoch_stop, self.before_step = True, None
             elif _leaves_short_steps_out():
                 self._finish_short_step()
             self._in_step = 0

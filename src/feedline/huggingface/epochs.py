@@ -3,45 +3,41 @@
 from __future__ import annotations
 
 import math
+from operator import length_hint
 from typing import Any
 
 from transformers import TrainerCallback
 
 from feedline import Loader
-from feedline.loader import driver_of
+from feedline.core.stage import ENDLESS
+from feedline.loader import compiled_of, driver_of, items_left, rebuilt
 from feedline.run.state_format import items_given
-
-
-def _length(loader: Loader[Any]) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
 
 
 def steps_left(loader: Loader[Any], args: Any) -> int:
     """The optimiser steps from where the loader stands to the end of `num_train_epochs`."""
-    if (length := _length(loader)) is None:
+    if (left := items_left(loader)) is None or left == ENDLESS:
         raise ValueError(
-            "The loader's length is not known, as after pack or filter, and the Trainer needs the number of steps for "
-            "its learning rate.\nSet max_steps in the TrainingArguments."
+            "The loader's length is not known, as after pack, filter or cycle, and the Trainer needs the number of "
+            "steps for its learning rate.\nSet max_steps in the TrainingArguments."
         )
-    epoch, batches, accumulated = loader.epoch, items_given(loader.state_dict()), args.gradient_accumulation_steps
-    per_epoch = math.ceil(length / accumulated)
-    done = (epoch + 1) * per_epoch - math.ceil((length - batches) / accumulated)
+    # After a change of the plan, the epoch under way has a length of its own.
+    whole = rebuilt(loader, lanes=compiled_of(loader).layout.lanes) if compiled_of(loader).layout.lengths else loader
+    per_epoch = math.ceil(len(whole) / args.gradient_accumulation_steps)
+    done = (loader.epoch + 1) * per_epoch - math.ceil(left / args.gradient_accumulation_steps)
     return max(0, math.ceil(args.num_train_epochs * per_epoch) - done)
 
 
-class CountEpochs(TrainerCallback):  # type: ignore[misc]
+class CountEpochs(TrainerCallback):
     """Corrects `state.epoch`, which the Trainer would count from 0 again after a resume."""
 
     def __init__(self, loader: Loader[Any]) -> None:
         self._loader = loader
-        self._length: int | None = None
+        self._length = 0
         self._accumulated = 1
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._length, self._accumulated = _length(self._loader), args.gradient_accumulation_steps
+        self._length, self._accumulated = length_hint(self._loader), args.gradient_accumulation_steps
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         args.gradient_accumulation_steps = self._accumulated  # An epoch's short last step may have changed it.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import find_batch_size
 
 from feedline import Loader, Pipe
 from feedline.core.stage import ENDLESS, WHOLE, pinned
@@ -54,11 +54,7 @@ class EvaluationBatches:
     def __init__(self, trainer: Any, loader: Loader[Any]) -> None:
         self._trainer, self._loader = trainer, loader
         self._batches = Prepared(
-            trainer.accelerator,
-            loader,
-            lambda batch: model_inputs(trainer, batch),
-            look_ahead=trainer.args.batch_eval_metrics,
-            padded_rank=compiled_of(loader).layout.rank,
+            trainer.accelerator, loader, partial(model_inputs, trainer), lambda: trainer.args.batch_eval_metrics
         )
         self.dataset = _Examples()
         self._rows = 0
@@ -68,6 +64,8 @@ class EvaluationBatches:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
+        from transformers.trainer_pt_utils import find_batch_size
+
         trainer, count = self._trainer, 0
         predict = trainer.prediction_step
 
@@ -77,15 +75,19 @@ class EvaluationBatches:
             return loss, *rest
 
         self._loader.set_epoch(0)
-        trainer.gather_function = self._gather  # The Trainer puts its own back after each evaluation.
         # Averaged over all ranks' tokens, a batch's loss would depend on the padding beside it.
         with (
             self._loader,
-            replaced(trainer, prediction_step=prediction_step),
+            replaced(trainer, prediction_step=prediction_step, gather_function=self._gather),
             replaced(trainer.args, average_tokens_across_devices=False),
         ):
             for batch in self._batches:
-                self._rows = find_batch_size(batch)
+                if (rows := find_batch_size(batch)) is None:
+                    raise TypeError(
+                        "An evaluation takes batches, and this item has no array or tensor with rows.\n"
+                        "End the pipe with batch(n), and perhaps collate()."
+                    )
+                self._rows = rows
                 count += int(self._batches.gather(torch.tensor(self._rows, device=trainer.args.device)).sum())
                 yield batch
         self.dataset.count = count

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from accelerate.utils import recursively_apply
 
+from feedline import Loader
 from feedline.huggingface.ranks import gather_real
+from feedline.loader import compiled_of, items_left
 
 _END = object()
 
@@ -21,15 +23,15 @@ def as_tensors(batch: Any) -> Any:
         return isinstance(part, np.ndarray) and part.dtype.kind in "biufc"
 
     return recursively_apply(
-        lambda part: torch.from_numpy(np.require(part, requirements="CW")), batch, test_type=is_numeric
+        lambda part: torch.from_numpy(np.require(part, requirements=["C", "W"])), batch, test_type=is_numeric
     )
 
 
 class Prepared:
     """Hands a loader's batches over, and tells Accelerate which is the last of a pass and which are padding.
 
-    Accelerate ends a gradient accumulation at the last batch, so it has to be told before that batch is used. With
-    `look_ahead` this reads one batch further to find out, and meanwhile answers `own_state` from before that batch.
+    Accelerate ends a gradient accumulation at the last batch, so it has to be told before that batch is used. Where no
+    length tells, this reads one batch further to find out, and meanwhile answers `own_state` from before that batch.
     """
 
     end_of_dataloader = False
@@ -37,14 +39,17 @@ class Prepared:
     """With `end_of_dataloader`, what Accelerate asks of the loader that is being read."""
 
     def __init__(
-        self, accelerator: Any, loader: Any, convert: Callable[[Any], Any], *, look_ahead: bool, padded_rank: int | None
+        self, accelerator: Any, loader: Any, convert: Callable[[Any], Any], last_matters: Callable[[], bool]
     ) -> None:
-        """`padded_rank` is the loader's rank if its items are `(batch, is_padding)`."""
+        """`last_matters` says whether it is worth reading ahead to know the last batch."""
         self._accelerator, self._loader, self._convert = accelerator, loader, convert
-        self._look_ahead, self._padded_rank = look_ahead, padded_rank
+        self._last_matters = last_matters
+        layout = compiled_of(loader).layout if isinstance(loader, Loader) else None
+        self._padded_rank = layout.rank if layout is not None and layout.uneven == "pad" else None
+        """The loader's rank, if its items are `(batch, is_padding)`."""
         self._is_padding = False
         self._state_behind: dict[str, Any] | None = None
-        if padded_rank is not None:
+        if self.is_padded:
             _gather_without_padding(accelerator)
 
     def __len__(self) -> int:
@@ -58,14 +63,28 @@ class Prepared:
         self.end_of_dataloader, self._state_behind = False, None
         gradients._add_dataloader(self)
         try:
-            for item in self._marking_the_last(iter(self._loader)) if self._look_ahead else self._loader:
+            for item in self._items():
                 batch, self._is_padding = (item, False) if self._padded_rank is None else item
                 yield self._convert(batch)
                 del item, batch
         finally:
             gradients._remove_dataloader(self)
 
-    def _marking_the_last(self, items: Iterator[Any]) -> Iterator[Any]:
+    def _items(self) -> Iterator[Any]:
+        items = iter(self._loader)
+        left = items_left(self._loader) if isinstance(self._loader, Loader) else None
+        if left is not None:
+            return self._counting(items, left)
+        return self._reading_ahead(items) if self._last_matters() else items
+
+    def _counting(self, items: Iterator[Any], left: float) -> Iterator[Any]:
+        for item in items:
+            left -= 1
+            self.end_of_dataloader = not left
+            yield item
+            del item
+
+    def _reading_ahead(self, items: Iterator[Any]) -> Iterator[Any]:
         item = next(items, _END)
         while item is not _END:
             self._state_behind = self._loader.state_dict()

@@ -37,7 +37,7 @@ def gather_real(accelerator: Any, data: Any, rank: int, is_padding: bool, *, as_
         return [item for rank in sorted(parts) for item in parts[rank]]
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor)
+        tensor = tensor if tensor.ndim else tensor[None]
         sizes = accelerator.gather(torch.tensor([[rank, len(tensor), is_padding]], device=tensor.device)).tolist()
         longest = max(rows for _, rows, _ in sizes)
         filler = tensor.new_zeros((longest - len(tensor), *tensor.shape[1:]))

@@ -26,6 +26,8 @@ from feedline.loader import compiled_of
 
 STATE_FILE = "feedline_state.json"
 
+_CHANGED_ARGUMENTS = ("max_steps", "ignore_data_skip", "gradient_accumulation_steps")
+
 
 def attach(trainer: Any, loader: Loader[Any], eval_loader: Any = None, *, allow_changes: bool = False) -> None:
     """Make a `Trainer` read its batches from a loader, and keep the loader's state in every checkpoint.
@@ -72,7 +74,7 @@ def attach(trainer: Any, loader: Loader[Any], eval_loader: Any = None, *, allow_
     for name in ("train", "evaluate", "get_eval_dataloader", "get_test_dataloader", "_save_checkpoint"):
         original = getattr(trainer, name)
         setattr(trainer, name, wraps(original)(partial(getattr(attached, name.lstrip("_")), original)))
-    trainer.get_train_dataloader = lambda: TrainingBatches(trainer, loader)
+    trainer.get_train_dataloader = attached.get_train_dataloader
 
     from feedline.huggingface.epochs import CountEpochs  # It needs transformers, which `register` does not.
 
@@ -94,33 +96,57 @@ class _Attached:
 
     def __init__(self, trainer: Any, loader: Loader[Any], allow_changes: bool) -> None:
         self._trainer, self._loader, self._allow_changes = trainer, loader, allow_changes
+        self._batches = TrainingBatches(trainer, loader)
         self._first_state: dict[str, Any] | None = None
+        self._steps_done = 0
+        self._starting = False
+        """`train` has been called, and has not asked for its batches yet."""
+        self._users_arguments: dict[str, Any] = {}
+        """While `train` runs, the user's values of the arguments that it changes."""
 
     def train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
         from transformers.trainer_utils import get_last_checkpoint
 
-        from feedline.huggingface.epochs import steps_left
-
         args, loader = self._trainer.args, self._loader
         if resume_from_checkpoint is True:
             # With none found, the Trainer raises its own error.
-            resume_from_checkpoint = get_last_checkpoint(args.output_dir) or True
+            resume_from_checkpoint = get_last_checkpoint(args.output_dir) or True  # type: ignore[no-untyped-call]
         if self._first_state is None:
             self._first_state = loader.state_dict()
         else:
             # Each call of `train` is a job of its own, as in a search for hyperparameters.
             loader.load_state_dict(self._first_state)
-        steps_done = 0
+        self._batches, self._steps_done = TrainingBatches(self._trainer, loader), 0
         if isinstance(resume_from_checkpoint, str | os.PathLike):
             self._resume(Path(resume_from_checkpoint))
-            steps_done = json.loads(Path(resume_from_checkpoint, "trainer_state.json").read_bytes())["global_step"]
-        max_steps = args.max_steps if args.max_steps > 0 else max(steps_done + steps_left(loader, args), 1)
-        kept = {"gradient_accumulation_steps": args.gradient_accumulation_steps}
-        with loader, replaced(args, max_steps=max_steps, ignore_data_skip=True, **kept):
-            return train(resume_from_checkpoint, *rest, **options)
+        self._starting = True
+        try:
+            with loader:
+                return train(resume_from_checkpoint, *rest, **options)
+        finally:
+            vars(args).update(self._users_arguments)
+            self._starting, self._users_arguments = False, {}
+
+    def get_train_dataloader(self) -> TrainingBatches:
+        from feedline.huggingface.epochs import steps_left
+
+        # Not before this call, since a search for hyperparameters sets its trial's arguments within `train`.
+        if self._starting:
+            self._starting, args = False, self._trainer.args
+            self._users_arguments = {name: getattr(args, name) for name in _CHANGED_ARGUMENTS}
+            args.ignore_data_skip = True
+            if args.max_steps <= 0:
+                args.max_steps = max(self._steps_done + steps_left(self._loader, args), 1)
+        return self._batches
 
     def _resume(self, checkpoint: Path) -> None:
         file = checkpoint / STATE_FILE
+        if not (progress := checkpoint / "trainer_state.json").exists():
+            raise StateError(
+                f"{checkpoint} has no {progress.name}, so it is not a whole checkpoint of a Trainer.\n"
+                "If the job was killed while it saved this one, delete the folder and resume from the one before."
+            )
+        self._steps_done = json.loads(progress.read_bytes())["global_step"]
         if self._trainer.args.ignore_data_skip:
             warnings.warn(
                 "With ignore_data_skip=True the loader does not resume, and repeats what was trained on. Leave the "
@@ -140,13 +166,14 @@ class _Attached:
         self._loader.load_state_dict(state, allow_changes=self._allow_changes)
 
     def save_checkpoint(self, save: Callable[..., Any], model: Any, trial: Any, *rest: Any, **options: Any) -> Any:
-        trainer, state = self._trainer, merged_state(self._loader.state_dict())
+        trainer, state = self._trainer, merged_state(self._batches.trained_state())
         # Before the Trainer's own files, so that a checkpoint that it can resume from always has this one.
         if trainer.args.should_save:
             folder = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
             with atomic_write(folder / STATE_FILE) as file:
                 file.write(json.dumps(state).encode())
-        return save(model, trial, *rest, **options)
+        with replaced(trainer.args, **self._users_arguments):  # They are saved too, and a later job may use them.
+            return save(model, trial, *rest, **options)
 
     def evaluate(self, evaluate: Callable[..., Any], eval_dataset: Any = None, *rest: Any, **options: Any) -> Any:
         if not _is_ours(eval_dataset):
