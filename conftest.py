@@ -45,6 +45,14 @@ def pytest_ignore_collect(collection_path):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """These packages' examples start a whole framework."""
+    for item in items:
+        if isinstance(item, pytest.DoctestItem) and item.name.startswith(("feedline.huggingface.", "feedline.jax.")):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _examples_run_in_an_empty_folder(request):
     if isinstance(request.node, pytest.DoctestItem):

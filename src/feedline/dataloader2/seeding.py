@@ -60,7 +60,7 @@ class EpochSeeds:
 
     def _draw(self) -> int:
         torch = sys.modules.get("torch")
-        self._torch_seed, self._drawn = torch and torch.initial_seed(), fresh_seed()
+        self._torch_seed, self._drawn = None if torch is None else torch.initial_seed(), fresh_seed()
         return self._drawn
 
     def _torch_was_seeded_again(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from feedline.core.errors import DataError
 
 
 def over_all_devices() -> Sharding:
-    return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec("batch"))
+    return NamedSharding(Mesh(np.array(jax.devices()), ("batch",)), PartitionSpec("batch"))  # type: ignore[no-untyped-call]
 
 
 def processes_by_rank(sharding: Sharding) -> list[list[int]]:
@@ -22,7 +23,8 @@ def processes_by_rank(sharding: Sharding) -> list[list[int]]:
     """
     shape = (len(sharding.device_set),) * max(1, len(getattr(sharding, "spec", ())))
     rows: dict[int, set[int]] = {}
-    for device, index in sharding.devices_indices_map(shape).items():
+    indices: Mapping[Any, Any] = sharding.devices_indices_map(shape)
+    for device, index in indices.items():
         rows.setdefault(device.process_index, set()).update(range(shape[0])[index[0]])
     ranks: dict[tuple[int, ...], list[int]] = {}
     for process in sorted(rows):
@@ -67,7 +69,7 @@ class ToGlobal:
         if self._world_size > 1:
             self._check_shape(name, part.shape)
         if isinstance(sharding, NamedSharding) and len(sharding.spec) > part.ndim:
-            spec = PartitionSpec(*tuple(sharding.spec)[: part.ndim])
+            spec = PartitionSpec(*tuple(sharding.spec)[: part.ndim])  # type: ignore[no-untyped-call]
             sharding = NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
         shape = (len(part) * self._world_size, *part.shape[1:])
         try:
@@ -77,7 +79,7 @@ class ToGlobal:
                 f"{name} has the global shape {shape}, which the sharding cannot divide evenly.\n"
                 'Choose a batch size that the devices divide, and pass drop_last=True to batch, or uneven="pad".'
             ) from error
-        return jax.make_array_from_process_local_data(sharding, part, shape)
+        return jax.make_array_from_process_local_data(sharding, part, shape)  # type: ignore[no-untyped-call]
 
     def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
         """Each process works out the global shape alone. If they differed, the job would hang or mix up the rows."""

@@ -104,7 +104,7 @@ class InMemoryCacheHolder(Planned[T_co]):
 
     def __len__(self) -> int:
         try:
-            return len(self.source_dp)  # type: ignore[arg-type]
+            return len(self.source_dp)
         except TypeError:
             if (length := self._passes().length) is None:
                 raise TypeError(f"{self!r} has no len() until a pass has filled it.") from None

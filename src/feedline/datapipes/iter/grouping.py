@@ -103,7 +103,8 @@ class BucketBatcher(Random[DataChunk[Any]]):
         if not self._enabled:
             pipe = plan(self.datapipe)
             if self.sort_key is not None:
-                sort = partial(sorted, key=len) if self.sort_key is len else self.sort_key
+                key: Any = self.sort_key
+                sort = partial(sorted, key=len) if key is len else key
                 pipe = pipe.batch(self.batch_size * self.batch_num).flatmap(sort, inline=True)
             return light(pipe.batch(self.batch_size, self.drop_last), DataChunk, "bucketbatch", True)
         sizes = self.batch_size, self.drop_last, self.batch_num, self.bucket_num
