@@ -22,6 +22,10 @@ ONCE_WRONG = {
     ),
     "a cache under a cycle": (SKIP, CACHE, ("endless cycle", 4)),
     "branches in an endless mix": (SKIP, Branches("demux", (), (), "endless mix")),
+    "a mix that a fork reads at two depths": (
+        Branches("demux", (), (), "mix"),
+        Branches("fork", (), (("endless cycle", 6),), "concat"),
+    ),
     "branches that split into lanes apart": (SKIP, APPLY, Branches("fork", (), (APPLY,), "concat")),
 }
 
@@ -38,6 +42,12 @@ def test_a_plan_that_was_once_wrong_resumes_after_every_item(folder, name, lanes
     legs = tuple(Leg(1, prefetch=2 * (at % 3 == 0), marks_every_item=at % 2 == 0) for at in range(24))
     case = Case("range", 9, ONCE_WRONG[name], legs, lanes)
     assert tangles.unbroken(case, folder)
+    assert tangles.fault(case, folder) is None
+
+
+def test_a_replay_may_pass_over_the_end_of_a_cycles_pass_that_it_has_begun_to_read(folder):
+    steps = ("skip errors", 5), Branches("twice", (SKIP,), (), "zip_longest"), APPLY, ("endless cycle", 3)
+    case = Case("stateful", 8, (*steps, ("whole shuffle", 1)), (Leg(34, 547, 2, marks_every_item=True),), 2)
     assert tangles.fault(case, folder) is None
 
 

@@ -154,3 +154,11 @@ def test_dtype_casts_before_padding_and_never_changes_an_integer():
             collated(items, dtype=dtype)
     with pytest.raises(TypeError, match="type of numbers"):
         fl.items([]).collate(dtype=str)
+
+
+def test_a_pad_token_does_not_go_into_the_mask_beside_it():
+    rows = [{"input_ids": [5] * n, "attention_mask": [1] * n, "token_type_ids": [1] * n} for n in (2, 1)]
+    (batch,) = fl.items(rows).batch(2).collate(pad=99)
+    assert [field[1].tolist() for field in batch.values()] == [[5, 99], [1, 0], [1, 0]]
+    (batch,) = fl.items([{"mask": [3] * n} for n in (2, 1)]).batch(2).collate(pad=255)
+    assert batch["mask"].tolist() == [[3, 3], [3, 255]]

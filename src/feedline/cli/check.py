@@ -13,8 +13,10 @@ from feedline.cli import reading
 from feedline.cli.output import one_line, print_json
 from feedline.core.errors import FeedlineError
 from feedline.core.progress import progress_bar
-from feedline.insight.text import counted, printable
-from feedline.io.listing import expand_braces, list_files
+from feedline.core.terminal import printable
+from feedline.insight.text import counted
+from feedline.io.braces import expand_braces
+from feedline.io.listing import list_files
 from feedline.io.remote import redact
 from feedline.pipe.sources import items
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from feedline.core.errors import DataError, FeedlineError
+from feedline.core.terminal import log
 from feedline.io.compression import BrokenStream, decompress
 
 CHUNK_BYTES = 1 << 16
@@ -72,6 +73,7 @@ class Source:
         self.seekable = True
         # For text: the encoding of `stream`, and the one that the file has, which `convert` may have left behind.
         self.encoding = self.stored_encoding = "utf-8"
+        self.warned = False
         self._layers: list[_Chunks] = []
         if not seekable:
             self.convert(lambda chunks: chunks)
@@ -168,6 +170,11 @@ class Source:
     def fault(self, place: str, what: str, advice: str = NEXT_RECORD) -> DataError:
         """Describe a fault of one record."""
         return DataError(f"{self.name}, {place}: {what}.\n{advice}")
+
+    def warn(self, what: str) -> None:
+        """Log that the records may not be what the file's author meant."""
+        self.warned = True
+        log.warning("%s: %s", self.name, what)
 
     def too_large(self, place: str, limit: int) -> DataError:
         return self.fault(place, f"the record is larger than max_record_bytes={limit:,}", RAISE_LIMIT)

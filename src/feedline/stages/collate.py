@@ -18,6 +18,8 @@ from feedline.core.extras import require
 from feedline.stages.stacking import Column, finish, is_array, is_tensor, is_torch_dtype, stack
 
 _PER_FIELD = (Mapping, list, tuple)
+_TOKENS = frozenset({"tokens", "input_ids", "token_ids", "ids", "labels", "decoder_input_ids"})
+_ABOUT_TOKENS = ("mask", "token_type_ids", "segment_ids", "position_ids", "positions")
 _PLAIN = frozenset({int, float, bool, str, bytes})
 
 
@@ -166,6 +168,9 @@ def _rows(values: list[Any], column: Column) -> list[Any]:
 def _columns(parent: Column, names: list[Any]) -> Iterator[tuple[Any, Column]]:
     """Hand the options down to each field."""
     pads = _by_field("pad", parent.pad, names, parent)
+    if parent.pad is not None and not isinstance(parent.pad, _PER_FIELD) and not _TOKENS.isdisjoint(names):
+        # Beside tokens, one pad is a token's id. In a mask it would make the padding count.
+        pads = [0 if str(name).endswith(_ABOUT_TOKENS) else parent.pad for name in names]
     axes = _by_field("pad_axis", parent.pad_axis, names, parent)
     dtypes = _by_field("dtype", parent.dtype, names, parent)
     asked = parent.dtype is not None and isinstance(parent.dtype, _PER_FIELD)

@@ -107,7 +107,11 @@ class _Passes:
 
     def skip(self, n: int) -> int:
         done = self.stream.skip(n)
-        while done < n and self._next_pass():
+        while done < n:
+            # The chain may be in the middle of this pass, and must find it at its end, not closed.
+            next(self.stream.items, None)
+            if not self._next_pass():
+                break
             done += self.stream.skip(n - done)
         return done
 

@@ -193,3 +193,19 @@ def test_a_batch_that_decodes_past_the_limit_is_refused(tmp_path):
     batches, error = read_until_error(fl.read_parquet(path, batch_size=25, max_record_bytes=20 << 20))
     assert [batch.num_rows for batch in batches] == [25, 25]
     assert "Lower batch_size" in str(error)
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_partitioned_arrow_files_get_their_columns_too(tmp_path, indexed):
+    import pyarrow.dataset
+
+    table = pyarrow.table({"x": [5, 6], "y": [0, 1]})
+    pyarrow.dataset.write_dataset(table, tmp_path, format="feather", partitioning=["y"], partitioning_flavor="hive")
+    assert list(fl.read_arrow(tmp_path, indexed=indexed)) == table.to_pylist()
+    assert list(fl.read_arrow(tmp_path, indexed=indexed, columns=["y"])) == [{"y": 0}, {"y": 1}]
+
+
+def test_a_reader_of_text_says_that_it_leaves_partitions_out(put, caplog):
+    folder = Path(put("table/label=3/part-0.json", '{"x": 1}')).parents[1]
+    assert list(fl.read_jsonl(folder)) == [{"x": 1}]
+    assert "like partitions, by label" in caplog.text

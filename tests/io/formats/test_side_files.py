@@ -53,3 +53,17 @@ def test_a_sample_whose_members_stand_apart_is_reported_once(put, caplog, names)
 def test_whole_samples_may_share_a_key(put, caplog):
     members = [(f"{key}.{extension}", b"") for key in "010" for extension in ("txt", "cls")]
     assert (len(list(fl.read_webdataset(put("a.tar", tar_bytes(members))))), caplog.records) == (3, [])
+
+
+def test_an_indexed_tar_leaves_side_files_out_too(put):
+    pipe = fl.read_tar(put("a.tar", tar_bytes(MEMBERS)), indexed=True)
+    assert (len(pipe), [value for _, value in pipe.decode()]) == (3, [1, 2, 3])
+
+
+def test_members_that_stand_apart_are_reported_by_each_indexed_pipe_and_across_lanes(put, caplog):
+    path = put("a.tar", tar_bytes((f"{n}.{kind}", bytes(4000)) for kind in ("txt", "jpg") for n in range(300)))
+    fl.read_webdataset(path, indexed=True)
+    for read in (lambda: fl.read_webdataset(path, indexed=True), lambda: by_rank(fl.read_webdataset(path), 4)):
+        caplog.clear()
+        read()
+        assert "sample 0 do not stand together" in caplog.text

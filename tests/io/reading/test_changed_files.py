@@ -111,3 +111,27 @@ assert sorted(first.mux_longest(*others).map(int)) == list(range(300))
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("wrap", [str, lambda name: (name, 0), lambda name: {"path": name}])
+def test_a_list_in_another_order_is_refused_without_a_reader_too(wrap):
+    def pipe(folder, numbers):
+        return fl.items([wrap(f"{folder}/{n}.jpg") for n in numbers]).shuffle()
+
+    _, state = state_after(fl.Loader(pipe("old", range(100))), 30)
+    with pytest.raises(fl.StateError, match="not in the order"):
+        fl.Loader(pipe("moved", reversed(range(100)))).load_state_dict(state)
+    for numbers in (range(100), ["mended", *range(1, 99), "as well"]):
+        assert len(rest_from(fl.Loader(pipe("moved", numbers)), state)) == 70
+
+
+def test_more_indexed_sources_than_the_process_may_have_open_files_are_read(put, tmp_path):
+    for n in range(80):
+        put(f"{n}.jsonl", f"{n}\n")
+    code = (
+        "import resource, feedline as fl\n"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))\n"
+        "sources = {str(n): fl.read_jsonl(f'{n}.jsonl', indexed=True) for n in range(80)}\n"
+        "assert sorted(fl.mix(sources, stop='all_exhausted')) == list(range(80))"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -45,7 +45,7 @@ def _to_python(batch: Any) -> list[Any]:
 
 
 def _one_row(row: Any, source: Source, number: int) -> Any:
-    record = {}
+    record: dict[str, Any] = {}
     for index, field in enumerate(row.schema):
         try:
             record |= _to_python(row.select([index]))[0]
@@ -74,6 +74,7 @@ def _reshaper(kind: Any) -> Reshape | None:
     """PyArrow gives a tensor as one flat list. Return what nests the tensors in a value of this type, if it has any."""
     if not (kind.num_fields or hasattr(kind, "extension_name")):
         return None
+    reshape: Reshape | None
     if getattr(kind, "extension_name", "") == "arrow.fixed_shape_tensor":
         reshape = _nesting(tuple(kind.shape), tuple(kind.permutation or ()))
     else:

@@ -71,6 +71,8 @@ class Format:
     """What an offset counts: bytes of the unpacked file, or else something like "row" or "member"."""
     one_record_per_file: ClassVar[bool] = False
     """If so, the reader keeps the length and the index of its paths, and deals whole files to the lanes."""
+    has_side_files: ClassVar[bool] = False
+    """Whether its blocks may name `side_files`."""
 
     def parse(self, source: Source, offset: int) -> Iterator[tuple[int, Any]]:
         """Yield `(offset, record)` from `offset` on, which is 0, one that was yielded before, or a `boundary`.

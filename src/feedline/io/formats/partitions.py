@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
+from feedline.core.terminal import log
 from feedline.io.listing import Listing
 from feedline.io.remote import redact
 
@@ -57,6 +58,17 @@ def find_partitions(listings: Sequence[Listing]) -> Partitions | None:
             by_folder[folder][column] = indices.setdefault(convert(text), len(indices))
         levels[column] = list(indices)
     return Partitions(levels, by_folder)
+
+
+def warn_of_partitions(listings: Sequence[Listing]) -> None:
+    """For the formats that Spark also writes this way, but whose records need not be dicts."""
+    if (partitions := find_partitions(listings)) is not None:
+        log.warning(
+            "The folders of %s are named like partitions, by %s. Only read_parquet and read_arrow add those as "
+            "columns. If you need them, read each folder by itself and add its value with map.",
+            listings[0],
+            ", ".join(partitions.levels),
+        )
 
 
 def _is_int32(text: str) -> bool:

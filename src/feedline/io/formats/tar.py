@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, BinaryIO
@@ -18,7 +19,7 @@ _KEYS_REMEMBERED = 100_000
 # Longer extensions can only come from extended headers, of which each may have 1 MiB.
 _LONGEST_EXTENSION = 255
 _SCATTERED = (
-    "%s: the members of sample %s do not stand together, so it comes in pieces (the second at byte %s), as others may. "
+    "the members of sample {} do not stand together, so it comes in pieces (the second at byte {:,}), as others may. "
     "Pack the members sorted by name, as `tar --sort=name` does."
 )
 
@@ -27,11 +28,16 @@ _SCATTERED = (
 class Tar(Format):
     """Each regular file as `(path, bytes)`."""
 
+    has_side_files = True
+
     def blocks(self, source: Source, start: FilePosition, stop: int | None) -> Iterator[Block]:
         if start[0] and source.seekable and start[0] == source.size():
             return iter(())  # No member starts in this lane's part.
-        records = self.group(source, members(source, start[0], self.max_record_bytes), stop)
+        records = self.records_from(source, start[0], stop)
         return (self.mark_side_files(source, block) for block in in_blocks(records))
+
+    def records_from(self, source: Source, offset: int, stop: int | None) -> Iterator[tuple[int, int, Any]]:
+        return self.group(source, members(source, offset, self.max_record_bytes), stop)
 
     def mark_side_files(self, source: Source, block: Block) -> Block:
         return with_side_files(source, block)
@@ -70,13 +76,20 @@ class WebDataset(Tar):
         }
         return block._replace(side_files=found) if found else block
 
-    def group(self, source: Source, found: Iterator[Member], stop: int | None) -> Iterator[tuple[int, int, Any]]:
+    def records_from(self, source: Source, offset: int, stop: int | None) -> Iterator[tuple[int, int, Any]]:
+        # Where all captions come before all images, a lane may get only one kind. The first member gives that away.
+        opening = _first_extension(source) if offset and source.seekable else {}
+        return self.group(source, members(source, offset, self.max_record_bytes), stop, opening)
+
+    def group(
+        self, source: Source, found: Iterator[Member], stop: int | None, opening: dict[int, str] | None = None
+    ) -> Iterator[tuple[int, int, Any]]:
         url = source.name
         current = passed_over = None
         sample: dict[str, Any] | None = None
         first = total = 0
         limit = min(self.max_record_bytes, MAX_SAMPLE_MEMBERS * HEADER_BYTES)
-        first_extensions: dict[int, str] | None = {}
+        first_extensions: dict[int, str] | None = opening or {}
         try:
             for offset, size, name, data in found:
                 key, _, extension = name.partition(".")
@@ -96,7 +109,7 @@ class WebDataset(Tar):
                         # With the same extension again, it is another sample of that name, as in joined archives.
                         remember = dict.setdefault if len(first_extensions) < _KEYS_REMEMBERED else dict.get
                         if remember(first_extensions, hash(key), extension) != extension:
-                            log.warning(_SCATTERED, url, key, f"{offset:,}")
+                            source.warn(_SCATTERED.format(key, offset))
                             first_extensions = None
                 elif sample is None:
                     continue
@@ -140,6 +153,16 @@ class WebDataset(Tar):
                 return offset
             current = current or key
         return size
+
+
+def _first_extension(source: Source) -> dict[int, str]:
+    """The extension of the archive's first member that belongs to a sample, by the hash of its key."""
+    with suppress(DataError):  # The lane that reads the start reports it.
+        for _, _, name, _ in islice(members(source, 0, 1 << 63, with_data=False), 8):
+            key, extension = split_name(name)
+            if key:
+                return {hash(key): extension}
+    return {}
 
 
 def split_name(name: str) -> tuple[str, str]:

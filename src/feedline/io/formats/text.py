@@ -3,13 +3,15 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from feedline.core.errors import DataError
 from feedline.io.formats.format import BLOCK_BYTES, MAX_TEXT_BYTES, Block, FilePosition, Format, arrive
+from feedline.io.formats.partitions import warn_of_partitions
+from feedline.io.listing import Listing
 from feedline.io.source import Source
 
 BOM = "\ufeff"
@@ -169,6 +171,10 @@ class TextFormat(Format):
 
     encoding: str | None = None
     max_record_bytes: int = MAX_TEXT_BYTES
+
+    def for_listings(self, listings: Sequence[Listing]) -> Self:
+        warn_of_partitions(listings)
+        return self
 
     def open(self, file: BinaryIO, name: str, *, seekable: bool) -> Source:
         source = super().open(file, name, seekable=seekable)

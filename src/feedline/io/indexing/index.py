@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple, Protocol
+from weakref import WeakSet
 
 from feedline.core.progress import progress_bar
 from feedline.io.cache.atomic import atomic_write
@@ -28,6 +29,7 @@ MAGIC = b"feedline index 2"
 SPAN = struct.Struct("<QQ")
 _READABLE = MAGIC, b"feedline index 1"
 _LENGTH = struct.Struct("<Q")
+_mappings: WeakSet[Any] = WeakSet()
 
 
 class Entry(NamedTuple):
@@ -35,12 +37,17 @@ class Entry(NamedTuple):
     """A local file's size, and the times of its last write and last change. For a URL, its size and its sample."""
     records: int
     damaged: bool
+    """Reading it gives an error or a warning, which each new pipe has to give again."""
     checksum: int | None = None
     """Of the whole file."""
 
 
 class Scanner(Protocol):
     """Finds the records of files. Its `repr` goes into the index's name, so it shows all that decides what they are."""
+
+    @property
+    def outdates_version_1(self) -> bool:
+        """Whether an index of version 1 may hold records that it leaves out."""
 
     def scan(self, file: BinaryIO, name: str, write: Callable[[bytes], object]) -> tuple[int, bool]:
         """Write a `SPAN` for each sound record. Return their count, and whether the file is damaged."""
@@ -50,8 +57,14 @@ class Index:
     """An index file, mapped into memory. A file that is cut, or of an unknown version, raises `ValueError`."""
 
     def __init__(self, path: str) -> None:
+        data: bytes | mmap.mmap
         with open(path, "rb") as file:
-            self._map = data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            # A mapping holds a descriptor, and a mix may have more sources than the process may have open files.
+            if len(_mappings) < os.sysconf("SC_OPEN_MAX") // 4:
+                _mappings.add(data := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            else:
+                data = file.read()
+        self._map = data
         table_end = len(data) - _LENGTH.size
         if table_end < len(MAGIC) or data[: len(MAGIC)] not in _READABLE:
             raise ValueError(f"{path} is not an index of this version.")
@@ -125,8 +138,11 @@ def _build(
         for number, (file, stamp, start) in enumerate(zip(files, stamps, starts, strict=True)):
             entry = None
             if old and len(old.entries) == len(files) and old.entries[number].stamp == stamp:
-                old.copy_spans(number, target)
                 entry = old.entries[number]
+                if entry.checksum is None and scanner.outdates_version_1:
+                    entry = None
+                else:
+                    old.copy_spans(number, target)
             if entry is None or entry.checksum is None:
                 with storage.open(file.path, file.size) as stream:
                     summed = _Checksummed(stream, show, start)

@@ -75,6 +75,10 @@ class FormatScanner:
     def __repr__(self) -> str:
         return repr(self.format)
 
+    @property
+    def outdates_version_1(self) -> bool:
+        return self.format.has_side_files
+
     def scan(self, file: BinaryIO, name: str, write: Callable[[bytes], object]) -> tuple[int, bool]:
         """A span reaches to the next record."""
         source = self.format.open(file, name, seekable=True)
@@ -92,14 +96,14 @@ class FormatScanner:
                     offset = block.locate(index)
                     if start is not None:
                         write(SPAN.pack(start, offset))
-                    start = None if type(item) is DataError else offset
+                    start = None if type(item) is DataError or index in block.side_files else offset
                     records += start is not None
                 damaged |= block.damaged
         except DataError:
             damaged = True
         if start is not None:
             write(SPAN.pack(start, source.stream.tell()))
-        return records, damaged
+        return records, damaged or source.warned
 
 
 def faults_in(file: StoredFile, format: Format, storage: Storage) -> Iterator[DataError]:

@@ -99,7 +99,8 @@ def read_stage(
     paths: Stage, title: str, format: Format, interleave: int, policy: SkipPolicy | None, storage: Storage
 ) -> Read:
     """A reader of `paths` that uses what is known of them: sizes, their folder, and how to reach URLs."""
-    listings, lists = [], []
+    listings: list[Listing] = []
+    lists: list[Any] = []
     for stage in walk(paths):
         if isinstance(stage, Files):
             listings.append(stage.listing)

@@ -60,7 +60,7 @@ class _Connection(HTTPConnection):
         self._user = None
         super().connect()
 
-    def request(self, method: str, url: str, *arguments: Any, **options: Any) -> None:  # type: ignore[override]
+    def request(self, method: str, url: str, *arguments: Any, **options: Any) -> None:
         request = _sending.request
         assert request is not None
         request.on_kept_connection = self._user is not None and not self.is_closed

@@ -39,8 +39,13 @@ class GCS(FileSystem):
 
     def _range(self, start: int, stop: int, cancellation: Cancellation) -> tuple[Any, bytes]:
         headers = {"Range": f"bytes={start}-{stop - 1}"}
+
+        def request(system: Any, path: str) -> tuple[Any, bytes]:
+            replied, data = system.call("GET", system.url(path), headers=headers)
+            return replied, data
+
         try:
-            return self._call(lambda system, path: system.call("GET", system.url(path), headers=headers), cancellation)
+            return self._call(request, cancellation)
         except Fault as fault:
             if fault.status != 416:  # The object has shrunk, which a new look at it will show.
                 raise

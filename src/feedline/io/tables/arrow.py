@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from feedline.core.errors import DataError
 from feedline.io.formats.arrow_rows import rows
 from feedline.io.formats.file_index import FileIndex, RandomFile
 from feedline.io.formats.format import MAX_MEMBER_BYTES, Block, FilePosition, Format
+from feedline.io.formats.partitions import Partitions, find_partitions
+from feedline.io.listing import Listing
 from feedline.io.source import NEXT_FILE, Source, raise_unless_damage
 from feedline.io.tables.arrow_messages import Batch, Range, footer_batches, has_footer, stream_batches, unpacked_size
 from feedline.io.tables.row_block import RowBlock, block_too_large
@@ -29,8 +31,12 @@ class Arrow(Format):
     """Rows as dicts. An offset is the number of a row, and a record batch is a block."""
 
     columns: tuple[str, ...] | None = None
+    partitions: Partitions | None = field(default=None, repr=False)
 
     unit = "row"
+
+    def for_listings(self, listings: Sequence[Listing]) -> Self:
+        return replace(self, partitions=find_partitions(listings))
 
     def index(self, file: RandomFile) -> FileIndex:
         return _Batches(_Decoder(self, file), file)
@@ -115,7 +121,9 @@ class _Decoder:
         return pyarrow.ipc.read_schema(pyarrow.py_buffer(file.read(*batch.needs[0])))
 
     def _chosen(self, batch: Any, name: str) -> Any:
-        names, columns = batch.schema.names, self.format.columns
+        columns, partitions = self.format.columns, self.format.partitions
+        batch = batch if partitions is None else partitions.add_to(batch, name, columns)
+        names = batch.schema.names
         for column in columns or names:
             if column not in names:
                 raise DataError(f"{name} has no column {column!r}.\nIts columns are {', '.join(map(repr, names))}.")

@@ -75,6 +75,8 @@ class EndTokenScanner:
     layouts: Mapping[str, TokenLayout]
     """By the name of the file."""
 
+    outdates_version_1 = False
+
     def __repr__(self) -> str:
         return f"documents up to {self.token} in {[(each.dtype.str, each.offset) for each in self.layouts.values()]}"
 

@@ -30,7 +30,7 @@ _MAY_CHANGE = {
 }
 """By a stage's name, the keys of its shape. Both are part of the checkpoint format."""
 _FIELDS = {"length": "row_length", "split": "cuts"}
-_DIGESTS = ("contents", "fingerprint")
+_DIGESTS = ("contents", "fingerprint", "order")
 """Keys that older states lack, and that matter only in mid-epoch."""
 
 
@@ -68,13 +68,15 @@ def compare(state: State, named: Stage, allow_changes: bool) -> Comparison:
     return found
 
 
-def _shape(stage: Stage, saved: dict[str, Any], state: State) -> dict[str, Any]:
+def _shape(stage: Any, saved: dict[str, Any], state: State) -> dict[str, Any]:
     """A stage's shape, in the form in which it can be compared with a saved one."""
     shape: dict[str, Any] = json.loads(json.dumps(stage.shape()))
     for digest in _DIGESTS:
         if digest not in saved or digest not in shape or state["position"] is None:
             shape.pop(digest, None)
             saved.pop(digest, None)
+    if "order" in saved and not (shape["length"] == saved.get("length") and stage.has_other_order(saved["order"])):
+        del shape["order"], saved["order"]
     return shape
 
 
@@ -82,6 +84,11 @@ def _former_stage(stage: Any, shapes: dict[str, dict[str, Any]], state: State, f
     if transparent(stage) or (saved := shapes.get(stage.node)) is None or (now := _shape(stage, saved, state)) == saved:
         return stage  # type: ignore[no-any-return]
     keys = [key for key in now | saved if saved.get(key, ...) != now.get(key, ...)]
+    if "order" in keys:
+        raise StateError(
+            f"{stage.label} at {stage.made_at} has its items, but not in the order that they had when the state was "
+            f"saved. Sort what comes from os.listdir, glob or a set, and leave shuffling to shuffle().\n{AFRESH}"
+        )
     difference = f"{stage.label} at {stage.made_at} has {_shown(now, keys)}, but the state was saved with "
     difference += f"{_shown(saved, keys)}."
     former: Stage | None = None

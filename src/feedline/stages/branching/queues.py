@@ -52,4 +52,4 @@ class Reader(Queue):
         self.stopped = False
 
     def trace(self) -> Trace:
-        return (-1, None) if self.last is None else self.last[TRACE]
+        return (-1, None, None) if self.last is None else self.last[TRACE]

@@ -24,7 +24,7 @@ class EndedPasses:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self.name = _JOURNAL + " in ".join((ctx.stage.node, *ctx.readings, f"lane {ctx.share.lane}"))
+        self.name = _JOURNAL + " in ".join((ctx.stage.node, *ctx.fork_reading, *ctx.readings, f"lane {ctx.share.lane}"))
         """The same in all lanes for a mix before the split, so that it is counted once."""
         self.since = Since((ctx.lane, self.name), self._last()[:-1])
 

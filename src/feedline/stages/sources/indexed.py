@@ -9,6 +9,7 @@ from feedline.core.indices import Indices
 from feedline.core.stage import Length, Share, Stage
 from feedline.stages.maps import Map
 from feedline.stages.sources.kinds import is_instance
+from feedline.stages.sources.order import is_reordered, order_sample
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,12 @@ class Indexed(Stage):
         return True
 
     def shape(self) -> dict[str, Any]:
-        return {"length": len(self.data)}
+        is_plain = type(self.data) in (list, tuple) or type(self.data).__name__ == "ndarray"
+        return {"length": len(self.data)} | ({"order": order_sample(self.data)} if is_plain else {})
+
+    def has_other_order(self, saved: list[int]) -> bool:
+        """Whether these are the items of which a checkpoint has the sample `saved`, in another order."""
+        return is_reordered(self.data, saved)
 
     def length(self, share: Share) -> Length:
         return len(self.data)

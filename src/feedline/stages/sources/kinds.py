@@ -41,7 +41,7 @@ def hugging_face_steps(stream: Any) -> Iterator[str | None]:
 
     The library has no public way to ask what has been applied to a stream.
     """
-    steps = [getattr(stream, "_ex_iterable", None)]
+    steps: list[Any] = [getattr(stream, "_ex_iterable", None)]
     while steps:
         step = steps.pop()
         yield None if step is None else type(step).__name__
