@@ -44,16 +44,16 @@ def decode(sample):
     return np.array(image), int(sample["cls"])
 
 
-_in_memory = []
+in_memory = []
 
 
 def hold_samples(paths):
     keep_freed_memory()  # as feedline's workers do, or they would beat the limit
-    _in_memory.extend(fl.read_webdataset(paths))
+    in_memory.extend(fl.read_webdataset(paths))
 
 
 def decode_half(half):
-    labels = [decode(sample)[1] for sample in _in_memory[half::2]]
+    labels = [decode(sample)[1] for sample in in_memory[half::2]]
     return len(labels), sum(labels)
 
 

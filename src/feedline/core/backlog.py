@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.core import portable
 from feedline.core.buffers import BufferSpec, size_of
-from feedline.core.marks import Deferred, Position
+from feedline.core.marks import Deferred, Position, SharedNumbers
 from feedline.core.stage import Stage
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace, replay_check
@@ -88,7 +88,7 @@ class Backlog:
         # log of the changes since.
         self._copy: Any = {}
         self._copied_at = 0
-        self._released: list[int] = []
+        self._released = SharedNumbers()
         self._admitted: list[Any] = []
         self._originals: dict[int, Any] = {}
         self._plain = self._max_bytes is None and not store
@@ -227,8 +227,8 @@ class Backlog:
             self.nbytes += size
 
     def _take_copy(self) -> None:
-        self._copy = dict(self._originals) if self._store else list(self.held)
-        self._copied_at, self._released, self._admitted = self.read, [], []
+        self._copy = dict(self._originals) if self._store else SharedNumbers(self.held)
+        self._copied_at, self._released, self._admitted = self.read, SharedNumbers(), []
 
     def _replay(self, indices: list[int], expected: list[int] | None) -> None:
         if indices:

@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 _TEXT = (bytes, str, bytearray)
 _NUMBERS = (int, float)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+_ARRAY_TYPES: set[type] = set()
+"""NumPy's array once one has been seen, which is then recognised first. Importing NumPy here would slow every start."""
 
 
 def _limit(name: str, value: Any) -> int | None:
@@ -68,15 +70,21 @@ def size_of(item: Any, _depth: int = 0) -> int:
     It decides the order of a shuffle with `max_bytes`, so it counts only what is the same in every process and Python
     release: the lengths of bytes and strings, the `nbytes` of arrays and tensors, and 8 for anything else.
     """
-    if isinstance(item, _TEXT):
+    if (kind := type(item)) in _ARRAY_TYPES and not item.dtype.hasobject and _depth <= 32:
+        return item.nbytes  # type: ignore[no-any-return]
+    if kind is dict and _depth <= 32:
+        parts: Any = item.values()
+    elif isinstance(item, _TEXT):
         return len(item)
-    if isinstance(item, _NUMBERS) or item is None or _depth > 32:
+    elif isinstance(item, _NUMBERS) or item is None or _depth > 32:
         return 8
-    if isinstance(item, _COLLECTIONS):
-        parts: Any = item
+    elif isinstance(item, _COLLECTIONS):
+        parts = item
     elif isinstance(item, dict) or (not hasattr(type(item), "nbytes") and isinstance(item, Mapping)):
         parts = item.values()
     elif isinstance(nbytes := getattr(item, "nbytes", None), int):
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            _ARRAY_TYPES.add(kind)
         if getattr(getattr(item, "dtype", None), "kind", None) != "O":
             return nbytes
         parts = item.flat

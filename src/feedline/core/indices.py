@@ -157,7 +157,7 @@ class _Walk(Lineage):
         self._left: Iterator[int] = iter(())
         self._remaining: Callable[[], int] = lambda: 0
         self._start = step
-        self._loaded = self._start, self._indices
+        self._loaded: tuple[int, Sequence[int]] = self._start, self._indices
         """The two together, for another thread to read."""
 
     def blocks(self) -> Iterator[Iterator[Any]]:

@@ -25,6 +25,9 @@ class Position:
         self.skip = skip
         self.mark = mark
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Position, (self.count, self.skip, self.mark)
+
     def at(self, count: int) -> Position:
         """A later place, reached from the same mark."""
         return self if count == self.count else Position(count, self.skip + count - self.count, self.mark)
@@ -42,6 +45,9 @@ class CheckedPosition(Position):
         super().__init__(position.count, position.skip, position.mark)
         self.trace = trace
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CheckedPosition, (Position(self.count, self.skip, self.mark), self.trace)
+
 
 class Deferred:
     """A part of a mark that `compute(*arguments)` works out when it is saved. Its result is saved as it is."""
@@ -52,9 +58,18 @@ class Deferred:
         self.compute = compute
         self.arguments = arguments
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.compute, *self.arguments)
+
 
 class LazyMark(Deferred):
     """A stage's whole mark, which `compute(skip, *arguments)` builds when it is saved. `skip` is its position's."""
+
+    __slots__ = ()
+
+
+class SharedNumbers(list[int]):
+    """A long list that many marks share, and that is only appended to. A worker sends each number in it once."""
 
     __slots__ = ()
 

@@ -67,7 +67,9 @@ def _cluster_notes(outline: Outline) -> list[str]:
     size = max((most_workers(spec) for spec in specs if getattr(spec, "runs_lanes", False)), default=0)
     if size <= len(outline.layout.own_lanes):
         return []
-    return [f"This process reads and orders the data. With lanes={size * outline.layout.world_size:,} the workers could."]
+    return [
+        f"This process reads and orders the data. With lanes={size * outline.layout.world_size:,} the workers could."
+    ]
 
 
 def _resume_notes(outline: Outline) -> list[str]:

@@ -81,7 +81,7 @@ class Driver:
     @property
     def moved(self) -> bool:
         """Whether this run has handed over, or advanced past, any item."""
-        return self.count > (self._start["position"] or {"count": 0})["count"]
+        return self.count > int((self._start["position"] or {"count": 0})["count"])
 
     @property
     def lineage(self) -> Lineage | None:

@@ -197,7 +197,7 @@ class _FromSharedPass(Stage):
         return self.count
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        trace: Trace = (-1, None)
+        trace: Trace = (-1, None, None)
 
         def items() -> Iterator[Any]:
             nonlocal trace

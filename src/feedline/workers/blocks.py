@@ -62,7 +62,7 @@ class BatchFiller:
         if not self._blocks:
             return member
         for name, block in self._blocks.items():
-            value = fields.get(name)
+            value: Any = fields.get(name)
             if type(value) is type(block) and (value.shape, value.dtype) == (block.shape[1:], block.dtype):
                 block[row], fields[name] = value, block[row]
         return fields if kind is dict else tuple(fields.values()) if kind is tuple else fields[0]

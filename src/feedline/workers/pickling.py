@@ -19,6 +19,8 @@ from feedline.workers.by_name import reduce_by_name
 from feedline.workers.stacks import LARGE_ARRAY, Stack
 
 _ALIGNMENT = 64
+_OWN_CLASSES: set[type] = set()
+"""Those of feedline's classes that have been found to go by name, which takes long to find out."""
 
 
 def _aligned(offset: int) -> int:
@@ -38,7 +40,9 @@ class Parcel:
         self.classes: dict[bytes, type] = {}
         _ValuePickler(self, self._arrays, None if reply else self.classes, same_machine).dump(value)
         # A stack that lies in a block already has no place here. In the table it is the block's number, negated.
-        in_blocks = [blocks.index_of(array.rows) if type(array) is Stack else None for array in self._arrays]
+        in_blocks = [
+            blocks.index_of(array.rows) if blocks.arrays and type(array) is Stack else None for array in self._arrays
+        ]
         sizes = [sum(map(len, self._pieces))]
         sizes += [array.nbytes if at is None else ~at for array, at in zip(self._arrays, in_blocks, strict=True)]
         self._arrays = [array for array, at in zip(self._arrays, in_blocks, strict=True) if at is None]
@@ -58,12 +62,11 @@ class Parcel:
             offset += len(piece)
         for array in self._arrays:
             offset = _aligned(offset)
-            place = _array(target[offset : offset + array.nbytes], array.dtype, array.shape, _order(array))
+            place = target[offset : (offset := offset + array.nbytes)]
             if type(array) is Stack:
                 array.stack_into(place)
             else:
-                place[...] = array
-            offset += array.nbytes
+                type(array)(array.shape, array.dtype, place, 0, None, _order(array))[...] = array
 
     def tobytes(self) -> bytes | bytearray:
         if not self._arrays:
@@ -156,7 +159,7 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is self._ndarray:
             return self._reduce_array(obj)
         if kind is Stack:
-            return (_from_numpy, (Stack(obj.rows),)) if obj.as_tensor else self._reduce_array(obj)
+            return (_from_numpy, (Stack(obj.rows, shape=obj.shape),)) if obj.as_tensor else self._reduce_array(obj)
         if kind is self._tensor:
             return _reduce_tensor(obj)
         if kind is FunctionType:
@@ -172,12 +175,16 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         placeholder = pickle.PickleBuffer(bytearray())
         self._placeholders[id(placeholder)] = placeholder
         self._arrays.append(array)
-        return _array, (placeholder, array.dtype, array.shape, _order(array))
+        return self._ndarray, (array.shape, array.dtype, placeholder, 0, None, _order(array))
 
     def _reduce_class(self, kind: type) -> Any:
+        if kind is self._ndarray or kind in _OWN_CLASSES:
+            return NotImplemented
         if (token := definitions.token_of(kind)) is None:
             definitions.send_by_value_if_needed(kind.__module__)
             reduced = super().reducer_override(kind)
+            if reduced is NotImplemented and kind.__module__.startswith("feedline."):
+                _OWN_CLASSES.add(kind)
             if reduced is NotImplemented or self._classes is None or kind.__module__ == "builtins":
                 return reduced
             token = definitions.enrol(kind)
@@ -188,12 +195,6 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _order(array: Any) -> str:
     return "F" if type(array) is not Stack and array.flags.fnc else "C"
-
-
-def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
-    import numpy as np
-
-    return np.ndarray(shape, dtype, buffer, order=order)
 
 
 def _reduce_tensor(tensor: Any) -> Any:
@@ -230,4 +231,4 @@ def _from_numpy(array: Any) -> Any:
     return torch.from_numpy(array)
 
 
-_REBUILDERS = frozenset({_array, _tensor, _from_numpy, definitions.resolve})
+_REBUILDERS = frozenset({_tensor, _from_numpy, definitions.resolve})

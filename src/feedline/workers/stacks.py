@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,19 +21,23 @@ _thread = _Thread()
 
 
 class Stack:
-    """Rows of one shape and type, which arrive in the caller as one array, or with `as_tensor` as one tensor."""
+    """Arrays of one type that arrive in the caller as one array, or with `as_tensor` as one tensor.
 
-    def __init__(self, rows: Sequence[Any], as_tensor: bool = False) -> None:
+    They are the rows of that array. With a `shape` they may be pieces of rows, which are laid end to end.
+    """
+
+    __slots__ = ("as_tensor", "dtype", "nbytes", "rows", "shape")
+
+    def __init__(self, rows: Sequence[Any], as_tensor: bool = False, shape: tuple[int, ...] | None = None) -> None:
         self.rows = rows
         self.as_tensor = as_tensor
         self.dtype = rows[0].dtype
-        self.shape = (len(rows), *rows[0].shape)
-        self.nbytes = len(rows) * rows[0].nbytes
+        self.shape = shape or (len(rows), *rows[0].shape)
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
-    def stack_into(self, target: Any) -> None:
-        import numpy as np
-
-        np.concatenate(self.rows, out=target.reshape(-1, *self.shape[2:]))
+    def stack_into(self, target: memoryview) -> None:
+        np = sys.modules["numpy"]
+        np.concatenate(self.rows, out=np.frombuffer(target, self.dtype).reshape(-1, *self.shape[2:]))
 
 
 def deferring(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -62,3 +68,10 @@ def deferred_stack(rows: Sequence[Any], as_tensor: bool) -> Stack | None:
     dtype = rows[0].dtype
     plain = dtype.kind in "biufc" and dtype.isnative and all(row.dtype == dtype for row in rows)
     return Stack(rows, as_tensor) if plain else None
+
+
+def joined(pieces: Sequence[Any], shape: tuple[int, ...], *, later: bool) -> Any:
+    """Arrays of one type, end to end in an array of `shape`. With `later`, a `Stack` if the result may hold one."""
+    if later and _thread.deferring and (stack := Stack(pieces, shape=shape)).nbytes >= LARGE_ARRAY:
+        return stack
+    return sys.modules["numpy"].concatenate(pieces).reshape(shape)

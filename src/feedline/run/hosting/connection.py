@@ -91,7 +91,8 @@ class Connection:
 
     def receive(self) -> Reply | None:
         """The next reply. `None` if the lane was lost with its host; asking again opens it in another."""
-        ticket, reply = self._tickets[0], None
+        ticket = self._tickets[0]
+        reply: Reply | None = None
         try:
             reply = ticket.result()
         except Cancelled:

@@ -141,7 +141,8 @@ class Host:
             self._lanes[request.key] = _Lane(self.plan, request.opening, self.resources, self.observer)
         lane = self._lanes.get(request.key)
         if lane is None or request.serial != lane.serial:
-            return self._close(request.key)
+            self._close(request.key)
+            return None
         lane.serial += 1
         supervision = self.resources.get(Supervision, Supervision)
         supervision.beacon, supervision.fatal = beacon, lane.opening.fatal

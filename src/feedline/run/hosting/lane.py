@@ -237,9 +237,11 @@ class _Reader:
         except (Lost, WorkerError) as error:
             if not isinstance(error, Lost) and not getattr(error, "in_transit", False):
                 raise
-            return self._give_up(error)
+            self._give_up(error)
+            return None
         if (caught := reply.pieces[0].error) is not None and self._may_work_here(caught.restore()):
-            return self._give_up(caught.restore())
+            self._give_up(caught.restore())
+            return None
         self._marks = marks = ReceivedMarks(reply.marks, self._marks)
         for index, piece in enumerate(reply.pieces):
             after = marks.position(piece, index)

@@ -12,13 +12,11 @@ import pickle
 from functools import cached_property
 from typing import Any
 
-from feedline.core.marks import CheckedPosition, LazyMark, Position
+from feedline.core.marks import CheckedPosition, LazyMark, Position, SharedNumbers
 from feedline.run.hosting.messages import PackedMarks, Piece
 
-_LONG = 64
-
 _Sent = dict[int, tuple[list[int], int, int]]
-"""By `id`, the long lists in a reply: each with its key and the length that it had."""
+"""By `id`, the shared lists in a reply: each with its key and the length that it had."""
 
 _keys = itertools.count()
 
@@ -30,20 +28,20 @@ class _Pickler(pickle.Pickler):
         self.sent: _Sent = {}
         self.growth: dict[int, bytes] = {}
 
-    def persistent_id(self, value: Any) -> int | None:
-        if type(value) is not list or len(value) < _LONG or type(value[0]) is not int:
-            return None
-        if id(value) not in self.sent:
-            _, key, length = self._earlier.get(id(value)) or (value, next(_keys), 0)
-            self.sent[id(value)], self.growth[key] = (value, key, len(value)), pickle.dumps(value[length:])
-        return self.sent[id(value)][1]
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not SharedNumbers:
+            return NotImplemented
+        _, key, length = self._earlier.get(id(value)) or (value, next(_keys), 0)
+        self.sent[id(value)], self.growth[key] = (value, key, len(value)), pickle.dumps(value[length:])
+        return SharedNumbers, (key,)
 
 
 class _Unpickler(pickle.Unpickler):
     lists: dict[int, list[int]]
 
-    def persistent_load(self, key: int) -> list[int]:
-        return self.lists[key]
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.lists.__getitem__ if found is SharedNumbers else found
 
 
 class MarkSender:
@@ -69,7 +67,7 @@ class ReceivedMarks:
             parts.append(more)
 
     def position(self, piece: Piece, index: int) -> Position:
-        position = Position(piece.count, piece.skip, LazyMark(self._mark, index))
+        position = Position(piece.outputs, piece.skip, LazyMark(self._mark, index))
         return CheckedPosition(position, piece.traces[-1]) if piece.skip and piece.traces else position
 
     def _mark(self, skip: int, index: int) -> Any:

@@ -73,16 +73,16 @@ class Piece(NamedTuple):
     traces: Sequence[Trace]
     events: dict[int, list[Event]]
     nbytes: int
-    count: int
+    outputs: int
     skip: int
-    """With `count`, the position after the piece. Its mark is in `Reply.marks`."""
+    """With `outputs`, the position after the piece. Its mark is in `Reply.marks`."""
     ended: bool = False
     error: Caught | None = None
 
 
 class PackedMarks(NamedTuple):
     pickled: bytes
-    """A list with each piece's mark, in which a long list of numbers is replaced by a key to `growth`."""
+    """A list with each piece's mark, in which each list of `SharedNumbers` is replaced by a key to `growth`."""
     growth: dict[int, bytes]
     """For each of those lists, the pickled numbers that the last reply did not have."""
 

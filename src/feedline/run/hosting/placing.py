@@ -13,8 +13,7 @@ from feedline.run.hosting.portable import for_hosts, portable
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.fusing import place, travels
 from feedline.run.parallel.local import Local
-from feedline.stages.collate import Collate
-from feedline.stages.maps import Map
+from feedline.stages.grouping.stacked_rows import Collating
 from feedline.workers.placement import Placement, Processes, most_workers
 from feedline.workers.pool import Job
 from feedline.workers.stacks import deferring
@@ -80,7 +79,7 @@ def _job(plan: Stage, pool: Placement, may_send: bool) -> Job:
         return replace(stage, local=Local(first, may_send, stage.job is last))
 
     placed = rewrite(placed, keep_local)
-    if isinstance(placed, Map) and isinstance(placed.fn, Collate):
+    if isinstance(placed, Collating):
         vars(fn := deferring(placed.fn))["__name__"] = placed.fn.__name__
         placed = replace(placed, fn=fn)
     fused = [stage for stage in walk(placed) if isinstance(stage, FusedMap)]

@@ -125,7 +125,7 @@ def _map(call: Callable[..., Any], work: Work, beacon: MutableSequence[int]) -> 
 
 
 def _through_together(
-    calls: Calls, items: list[Any], numbers: list[int], keys: Sequence[int], beacon: MutableSequence[int]
+    calls: Calls, items: list[Any], numbers: Sequence[int], keys: Sequence[int], beacon: MutableSequence[int]
 ) -> list[Any]:
     """Take all the items through one step after another, so that a `BatchedMap`'s function gets them in one call."""
     items = list(items)

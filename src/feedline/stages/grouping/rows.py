@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.workers.stacks import joined
+
 Tokens: TypeAlias = Any
 """A sequence that is ready to go into rows: a bare array, or `_Fields`. Both have a length and can be sliced."""
 
@@ -146,8 +148,11 @@ class Rows:
         row["segment_ids"], row["positions"] = ids, np.concatenate(positions)
         return row
 
-    def stacked(self, rows: list[Unjoined]) -> dict[str, Any] | None:
-        """What stacking these rows would give, or `None` if a field has several types, which `collate` has to judge."""
+    def stacked(self, rows: list[Unjoined], *, final: bool) -> dict[str, Any] | None:
+        """What stacking these rows would give, or `None` if a field has several types, which `collate` has to judge.
+
+        `final` says that `collate` will change nothing, so that a worker may join the arrays in shared memory.
+        """
         segments: list[Tokens] = []
         numbers: list[int] = []
         lengths: list[int] = []
@@ -167,13 +172,13 @@ class Rows:
                 parts = self._parts(name, segments, 0)
             if len(set(map(_DTYPE, parts))) > 1:
                 return None
-            batch[name] = np.concatenate(parts).reshape(shape + token_shape)
+            batch[name] = joined(parts, shape + token_shape, later=final and parts[0].dtype.isnative)
         for name in self._keep:
             batch[name] = [PerSegment([segment.kept[name] for segment in row[1]]) for row in rows]
         counting, zeros = self._counting, self._zeros
         positions = [(counting if number else zeros)[:length] for number, length in zip(numbers, lengths, strict=True)]
         batch["segment_ids"] = np.array(numbers, np.int32).repeat(lengths).reshape(shape)
-        batch["positions"] = np.concatenate(positions).reshape(shape)
+        batch["positions"] = joined(positions, shape, later=final)
         return batch
 
     def check(self, tokens: Tokens, cut: int) -> int:
