@@ -63,3 +63,11 @@ def test_stored_files_still_restore_and_a_missing_one_is_an_error(Loader, sample
         (tmp_path / name).write_text(json.dumps(state))
     LoaderHandler().restore(tmp_path, loader.restore_args())
     assert [batch.tolist() for batch in loader] == [[4, 6], [5, 7]]
+
+
+def test_the_segment_bounds_of_packed_rows_are_not_taken_for_rows(Loader):
+
+    pipe = fl.items([[1, 2], [3], [4, 5, 6], [7, 8]]).pack(3).batch(2).collate().map(fl.causal_lm)
+    batch, is_padding = list(Loader(pipe, uneven="pad"))[-1]
+    assert (batch["input_ids"].shape, is_padding.tolist()) == ((2, 3), [False, True])
+    assert batch["cu_seqlens"].tolist() == [0, 2, 3]

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.tree import leaves_with_path, map_with_path
 
 from feedline.core.errors import DataError
 
@@ -50,19 +51,21 @@ class ToGlobal:
     def __call__(self, item: Any) -> Any:
         if self._padded:
             item = self._filled(*item)
-        return jax.tree_util.tree_map_with_path(self._place, item)
+        return map_with_path(self._place, item)
 
     def _filled(self, batch: Any, is_padding: bool) -> tuple[Any, Any]:
         """The batch at its full size, and for each row whether it is padding."""
-        rows = next((len(part) for part in jax.tree.leaves(batch) if _has_rows(part)), 0)
+        rows = next((len(part) for path, part in leaves_with_path(batch) if _has_rows(path, part)), 0)
         full = self._rows = max(rows, self._rows or 0)
         order = np.arange(full) % max(rows, 1)
         if rows < full:
-            batch = jax.tree.map(lambda part: part[order] if _has_rows(part) and len(part) == rows else part, batch)
+            batch = map_with_path(
+                lambda path, part: part[order] if _has_rows(path, part) and len(part) == rows else part, batch
+            )
         return batch, (np.arange(full) >= rows) | is_padding
 
     def _place(self, path: Any, part: Any) -> Any:
-        if not _has_rows(part):
+        if not _has_rows(path, part):
             return part
         name, sharding = f"batch{jax.tree_util.keystr(path)}", self._sharding
         _check_fits_type(name, part)
@@ -91,7 +94,9 @@ class ToGlobal:
             )
 
 
-def _has_rows(part: Any) -> bool:
+def _has_rows(path: Any, part: Any) -> bool:
+    if path and path[-1] == jax.tree_util.DictKey("cu_seqlens"):
+        return False  # From `causal_lm`: the bounds of this process's segments, however many there are.
     return isinstance(part, np.ndarray) and part.ndim > 0 and part.dtype.kind not in "OSTUMm"
 
 

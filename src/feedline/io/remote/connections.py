@@ -16,7 +16,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import urllib3
 from urllib3 import exceptions
@@ -106,7 +106,8 @@ def _manager(proxy: str | None, context: ssl.SSLContext | None, check_hostname: 
         manager = urllib3.PoolManager(**options)
     else:
         proxy, login = split_login(proxy)
-        headers = urllib3.make_headers(proxy_basic_auth=unquote(login) or None, proxy_basic_auth_encoding="utf-8")
+        # urllib3 encodes the login as Latin-1, which gives back the very bytes that the URL had.
+        headers = urllib3.make_headers(proxy_basic_auth=unquote_to_bytes(login).decode("latin-1") or None)
         manager = urllib3.ProxyManager(proxy, proxy_headers=headers, **options)
     manager.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
     return manager
