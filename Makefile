@@ -69,11 +69,12 @@ endef
 	$(INSTALL) --upgrade --no-deps --target $(@D)/token-formats -r requirements/token-formats.txt
 	@touch $@
 
-.venv-bench/ready: pyproject.toml requirements/torch.txt requirements/bench.txt
+.venv-bench/ready: pyproject.toml requirements/torch.txt requirements/bench.txt requirements/bench-token-formats.txt requirements/token-formats.txt
 	$(new-environment)
 	$(INSTALL) -r requirements/torch.txt
 	$(INSTALL) -r requirements/bench.txt
 	$(call torchdata-folder,0.9)
+	$(INSTALL) --upgrade --no-deps --target $(@D)/token-formats -r requirements/bench-token-formats.txt
 	@touch $@
 
 # Two peers for images. Where one cannot be installed, the workloads say so and go on without it.

@@ -12,7 +12,6 @@ import tempfile
 import time
 import types
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -91,24 +90,20 @@ def write_for_peers(folder, count):
     cache.merge()
 
 
-def _in_batches(rows):
-    rows = iter(rows)
-    while batch := list(islice(rows, ROWS)):
-        yield np.stack(batch)
-
-
 def with_litdata(folder):
-    from litdata import StreamingDataset, TokensLoader
+    from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
 
-    return _in_batches(StreamingDataset(str(folder / "litdata"), item_loader=TokensLoader(LENGTH), shuffle=True))
+    rows = StreamingDataset(str(folder / "litdata"), item_loader=TokensLoader(LENGTH), shuffle=True)
+    return StreamingDataLoader(rows, batch_size=ROWS, collate_fn=np.stack)
 
 
 def with_mosaic(folder):
     _enter_mosaic()
     from streaming.base.dataset import StreamingDataset
+    from torch.utils.data import DataLoader
 
     samples = StreamingDataset(local=str(folder / "mds"), shuffle=True, batch_size=ROWS)
-    return _in_batches(sample["ids"] for sample in samples)
+    return DataLoader(samples, batch_size=ROWS, collate_fn=lambda batch: np.stack([row["ids"] for row in batch]))
 
 
 def with_zephon(folder):
@@ -148,7 +143,8 @@ def with_feedline_on_mds(folder):
 def windows_peers(bench: Bench) -> None:
     """An epoch of 32 MB, each library on its own format and with its own shuffle, in one process with no workers.
 
-    Making the dataset object is not timed. Zephon reads Mosaic's shards, and runs with its inline runner.
+    Making the dataset object is not timed. litData has its `TokensLoader` and `StreamingDataLoader`, and Mosaic its
+    `batch_size` and a `DataLoader`. Zephon reads Mosaic's shards, and runs with its inline runner.
     """
     count = bench.size(8192, quick=1024)
     path = token_file(count)
@@ -216,15 +212,13 @@ def late_state(folder, files):
 def ten_trillion(bench: Bench) -> None:
     """From before the files are listed to the first batch, in a new process that has imported feedline and NumPy.
 
-    The state at 90% comes from `advance`, and is kept with the data. No index or cache is built.
+    The state at 90% comes from `advance`. No index or cache is built.
     """
     files = bench.size(FILES, quick=SOURCES)
     folder = dataset(f"sparse-tokens-{files}", lambda folder: write_sparse(folder, files))
-    saved = dataset(
-        f"sparse-tokens-{files}-state",
-        lambda target: (target / "state.json").write_text(json.dumps(late_state(folder, files))),
-    )
-    for name, state in ("first batch", None), ("resume at 90%", json.loads((saved / "state.json").read_text())):
+    start, late = time.perf_counter(), json.loads(json.dumps(late_state(folder, files)))
+    bench.value("advance to 90%", time.perf_counter() - start, "s")
+    for name, state in ("first batch", None), ("resume at 90%", late):
         bench.value(name, [call_apart(first_batch, folder, state) for _ in range(3)], "s", at_most=2)
         bench.value(f"{name}, peak memory", peak_memory(first_batch, folder, state) / 1e6, "MB", at_most=300)
 

@@ -181,6 +181,7 @@ def mix(
     lengths, offsets = tuple(map(pass_length, stages)), staggered(stages) if stagger else ()
     by = None if by is None else checks.function("by", by)
     seed = None if seed is None else checks.integer("seed", seed)
+    no_source_ends = stop == "never" and all(lengths) and all(stage.indexed for stage in stages)
     if stop == "never":
         stages = tuple(map(Cycle, stages))
-    return pipe_of(Mix(stages, names, values, stop, bool(tag), seed, by, lengths, offsets=offsets))
+    return pipe_of(Mix(stages, names, values, stop, bool(tag), seed, by, lengths, no_source_ends, offsets=offsets))

@@ -189,3 +189,16 @@ def test_a_mix_that_had_ended_into_a_buffer_stays_ended_after_a_change(stop):
     some, state = go_on(pipe({"a": 1, "b": 1}), state, 2)
     after = rest(pipe({"a": 1, "b": 1}), state)
     assert before + some + after == list(pipe({"a": 1}))
+
+
+@pytest.mark.parametrize("passed_over", [2, 511, 512, 3000])
+def test_advancing_an_endless_mix_arrives_where_reading_does(passed_over):
+    sources = {
+        name: fl.items([f"{name}{n}" for n in range(size)]).shuffle() for name, size in {"a": 7, "b": 900}.items()
+    }
+    pipe = fl.mix(sources, fl.schedule({0: {"a": 1}, 100: {"a": 1, "b": 2}}), stop="never")
+    read, advanced = fl.Loader(pipe, lanes=2), fl.Loader(pipe, lanes=2)
+    expected = list(islice(read, passed_over + 50))[passed_over:]
+    advanced.advance(passed_over)
+    assert list(islice(advanced, 50)) == expected
+    assert advanced.stats()["sources"] == read.stats()["sources"]

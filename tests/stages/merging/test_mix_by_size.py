@@ -1,3 +1,4 @@
+import json
 import pickle
 import random
 import warnings
@@ -196,3 +197,19 @@ def test_staggered_small_inputs_leave_the_lanes_level(merge, source):
     assert [len(lane) for lane in level] == [15] * 8
     assert sorted(item for lane in level for item in lane) == [10 * n + k for n in range(40) for k in range(3)]
     check_pipe(MERGES[merge](parts[:5], stagger=True), workers=0, lanes=4, cuts=4)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_streamed_source_with_fewer_records_than_lanes_keeps_its_share(tmp_path, shuffled):
+    small = fl.read_jsonl(fl.write_shards([[n] * 10 for n in range(3)], tmp_path / "small.jsonl"))
+    empty = small.filter(lambda document: False)
+    sources = {"large": fl.items([[9] * 10] * 800), "small": small.shuffle(4) if shuffled else small, "none": empty}
+    pipe = fl.mix(sources, {"large": 3, "small": 1, "none": 1}, by=len, stop="never").map(min).batch(4)
+    whole = list(islice(fl.Loader(pipe, lanes=8), 80))
+    assert {batch.count(9) for batch in whole} == {3}
+    assert {token for batch in whole for token in batch} == {0, 1, 2, 9}
+    for at in 0, 3, 8, 21:
+        loader, resumed = fl.Loader(pipe, lanes=8), fl.Loader(pipe, lanes=8)
+        before = list(islice(loader, at))
+        resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+        assert before + list(islice(resumed, 80 - at)) == whole

@@ -38,6 +38,8 @@ class Mix(Merge):
     by: Callable[[Any], Any] | None = None
     lengths: tuple[int | None, ...] = ()
     """The items in one pass over each source, where they are known."""
+    no_source_ends: bool = False
+    """Each source is cycled, indexed and not empty, so that every lane has some of it."""
 
     name = "mix"
 
@@ -119,10 +121,13 @@ class Mix(Merge):
                 ("padding", self.node), PaddingWatch(f"{self.label} at {self.made_at}")
             ).see
         specs = list(map(SourceSpec, self.names, self.sources, self.offsets or [0] * len(self.names), self.lengths))
-        sources = Sources(ctx, specs, saved, reopens=self.reopens, positions=self._positions, watch=watch)
+        borrows = self.by is not None and self.stop == "never"
+        sources = Sources(
+            ctx, specs, saved, reopens=self.reopens, borrows=borrows, positions=self._positions, watch=watch
+        )
         common = ctx, sources, changes, self.stop, self.tag
         sampler: Sampler = (
-            RandomSampler(ctx.key(seed=self.seed), *common, mark=mark)
+            RandomSampler(ctx.key(seed=self.seed), self.no_source_ends, *common, mark=mark)
             if self.by is None
             else SizeSampler(self.by, *common, mark=mark)
         )

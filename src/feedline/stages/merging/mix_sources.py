@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from feedline.core.context import Context
 from feedline.core.marks import Position
-from feedline.core.stage import Stage
+from feedline.core.stage import WHOLE, Stage
 from feedline.core.stream import Stream
 from feedline.stages.cycle import Cycle
 from feedline.stages.merging.counts import Counts, EndedPasses
@@ -63,7 +63,7 @@ class _Reading(NamedTuple):
     scope: str
     """The names of the enclosing mixes' sources, such as `web/`."""
     lengths: Sequence[int | None]
-    measured: dict[int, int]
+    measured: dict[int, float]
     """For a source with no known length, the items of this lane's first pass, once that is over."""
     lanes: int
     journal: str
@@ -113,7 +113,8 @@ class SourcesMark(NamedTuple):
 class Sources:
     """`saved` has the marks of those sources that were there at the checkpoint.
 
-    With `reopens`, a source starts again when it ends. Every item goes through `watch`, with its source's name.
+    With `reopens`, a source starts again when it ends. With `borrows`, an endless source that ends, because it has no
+    record for this lane, is read whole from then on. Every item goes through `watch`, with its source's name.
     """
 
     def __init__(
@@ -123,12 +124,14 @@ class Sources:
         saved: Mapping[str, Any],
         *,
         reopens: bool,
+        borrows: bool,
         positions: Positions,
         watch: Callable[[str, Any], Any] | None,
     ) -> None:
         import numpy as np
 
         self._ctx, self._specs, self._reopens, self._positions, self._watch = ctx, specs, reopens, positions, watch
+        self._borrows = borrows and ctx.share != WHOLE and positions != "all"
         self._ended = EndedPasses(ctx)
         names, lengths = [spec.name for spec in specs], [spec.length for spec in specs]
         scope = "".join(ctx.stage.node.rpartition("/")[:2])
@@ -141,7 +144,7 @@ class Sources:
             items[index] = given = int(mark.get("items", count))  # Older states have no counts.
             sizes[index] = float(mark.get("size", given))
             if "length" in mark:
-                self._reading.measured[index] = int(mark["length"])
+                self._reading.measured[index] = mark["length"] + 0
             self.all.append(Source(index, spec.name, int(mark["passes"]), given - count))
         self.log = DrawLog(items, sizes)
         """The sampler appends to it."""
@@ -159,13 +162,21 @@ class Sources:
 
     def _open(self, source: Source, position: Any) -> None:
         ctx, spec = self._ctx, self._specs[source.index]
-        stage = spec.stage
-        if spec.length is None and isinstance(stage, Cycle):
-            stage = replace(stage, on_pass_end=partial(self._reading.measured.setdefault, source.index))
+        stage, share = spec.stage, shifted(ctx.share, spec.offset)
         passes = (*ctx.passes, source.passes) if self._reopens else None
-        source.stream = stream = ctx.open(stage, position, share=shifted(ctx.share, spec.offset), passes=passes)
+        if borrowed := self._borrows and source.passes > 0:
+            # The passes key the source's shuffles, which must differ among the lanes that read it whole.
+            share, passes = WHOLE, (*ctx.passes, 1 + share.lane)
+        if spec.length is None and isinstance(stage, Cycle):
+            stage = replace(stage, on_pass_end=partial(self._measure, source.index, ctx.share.lanes if borrowed else 1))
+        source.stream = stream = ctx.open(stage, position, share=share, passes=passes)
         self.lineage.opened(source.index, source.earlier, stream)
         source.items = stream.items if self._watch is None else map(partial(self._watch, source.name), stream.items)
+
+    def _measure(self, index: int, lanes: int, count: int) -> None:
+        """Note the length of the first pass that had items, which were those of so many `lanes`."""
+        if not self._reading.measured.get(index):
+            self._reading.measured[index] = count if lanes == 1 else count / lanes
 
     @property
     def given(self) -> int:
@@ -180,7 +191,7 @@ class Sources:
         if self._specs[source.index].length is None:
             self._reading.measured.setdefault(source.index, count)
         stream.close()
-        if self._reopens and count:
+        if (self._reopens and count) or (self._borrows and source.passes == 1):
             self._open(source, None)
         self.open[source.index], self.in_first_pass[source.index] = source.stream is not None, False
         self._moved.add(source.index)

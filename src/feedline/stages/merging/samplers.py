@@ -6,6 +6,7 @@ Both work in blocks, within which the weights and the sources that are left stay
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any, Literal, TypeAlias
@@ -106,8 +107,8 @@ def _spelled_out(skip: int, drawn: int, ended: bool, sources: SourcesMark, total
 
 
 class RandomSampler(Sampler):
-    def __init__(self, key: int, *arguments: Any, mark: Any) -> None:
-        self._key = key
+    def __init__(self, key: int, no_source_ends: bool, *arguments: Any, mark: Any) -> None:
+        self._key, self._no_source_ends = key, no_source_ends
         self._picks: list[Source] = []
         """The coming draws, last first."""
         super().__init__(*arguments, mark=mark)
@@ -141,6 +142,8 @@ class RandomSampler(Sampler):
             yield (source.name, item) if tag else item
 
     def skip(self, n: int) -> int:
+        if n > 1 and self._no_source_ends:
+            return self._skip_in_bulk(n)
         done = 0
         while done < n and (self._picks or self._draw_more()):
             source = self._picks.pop()
@@ -149,6 +152,21 @@ class RandomSampler(Sampler):
                 done, self._last = done + 1, source
             else:
                 self._exhausted(source)
+        return done
+
+    def _skip_in_bulk(self, n: int) -> int:
+        """Where no source can end, the draws do not depend on the sources, so each of those can skip all at once."""
+        picks, done, due = self._picks, 0, Counter[int]()
+        while done < n and (picks or self._draw_more()):
+            taken = [source.index for source in picks[: done - n - 1 : -1]]
+            del picks[-len(taken) :]
+            self._sources.log.sources.extend(taken)
+            due.update(taken)
+            done, self._last = done + len(taken), self._sources.all[taken[-1]]
+        for index, count in due.items():
+            source = self._sources.all[index]
+            if source.stream is None or source.stream.skip(count) < count:
+                raise self._ctx.diverged(f"its source {source.name!r} has a length, and gave nothing in a pass")
         return done
 
 
