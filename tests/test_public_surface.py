@@ -19,7 +19,8 @@ EXPORTS = {
         schedule traverse write_shards
     """,
     "feedline.extend": """
-        Backlog Block Context Cursor FileIndex Format RandomFile RecordBlock Source Unary attach read_files
+        Backlog Block Context Cursor FileIndex FileList Format RandomFile RecordBlock ScannedIndex Source Unary attach
+        read_files
     """,
     "feedline.testing": "check_pipe",
 }

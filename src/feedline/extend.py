@@ -9,7 +9,8 @@ from feedline.core.backlog import Backlog
 from feedline.core.context import Context
 from feedline.core.stage import Stage, Unary
 from feedline.core.stream import Cursor
-from feedline.io.formats.file_index import FileIndex, RandomFile, RecordBlock
+from feedline.io.formats.file_index import FileIndex, RandomFile, RecordBlock, ScannedIndex
+from feedline.io.formats.file_list import FileList
 from feedline.io.formats.format import Block, Format
 from feedline.io.source import Source
 from feedline.pipe import Pipe, reading
@@ -21,9 +22,11 @@ __all__ = [
     "Context",
     "Cursor",
     "FileIndex",
+    "FileList",
     "Format",
     "RandomFile",
     "RecordBlock",
+    "ScannedIndex",
     "Source",
     "Unary",
     "attach",
@@ -49,7 +52,9 @@ def attach(pipe: Pipe[Any], kind: Callable[..., Stage], *args: Any, **kwargs: An
     return Pipe(stage)
 
 
-def read_files(name: str, paths: reading.Paths, format: Format, **options: Unpack[reading.ReadOptions]) -> Pipe[Any]:
+def read_files(
+    name: str, paths: reading.Paths, format: Format, *, indexed: bool = False, **options: Unpack[reading.ReadOptions]
+) -> Pipe[Any]:
     """The records of files in a format of your own. Messages and checkpoints call the reader `name`.
 
     >>> class Pairs(Format):
@@ -64,4 +69,4 @@ def read_files(name: str, paths: reading.Paths, format: Format, **options: Unpac
     """
     if not isinstance(format, Format):
         raise TypeError(f"format must be an instance of a subclass of Format, not {format!r}.")
-    return reading.read_files(name, paths, format, options)
+    return reading.read_files(name, paths, format, options, indexed)

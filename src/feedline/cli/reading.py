@@ -13,9 +13,11 @@ from feedline.cli.output import UsageError
 from feedline.io.formats.guess import reader_for
 from feedline.io.listing import list_files
 from feedline.io.reading.opening import Storage
+from feedline.io.reading.stage import selected
 from feedline.io.remote import is_url, redact
 from feedline.io.source import Source
-from feedline.io.tables.manifests import arrow_files, mds_shards
+from feedline.io.tables.arrow import Arrow
+from feedline.io.tables.mds import Mds
 from feedline.pipe import readers, tables
 
 if TYPE_CHECKING:
@@ -107,10 +109,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def list_paths(arguments: argparse.Namespace) -> list[str]:
     listing, storage = list_files(arguments.paths, arguments.storage_options), Storage(arguments.storage_options)
     formats = {arguments.format} if arguments.format else set(map(_format_by_name, listing.paths))
-    if "arrow" in formats:
-        listing = arrow_files(listing, storage)
-    if "mds" in formats:
-        listing, _ = mds_shards(listing, storage)
+    for name, format in ("arrow", Arrow()), ("mds", Mds()):
+        if name in formats:
+            listing, _ = selected(listing, format, storage)
     return list(listing.paths)
 
 

@@ -12,9 +12,9 @@ from feedline.core.skips import DEFAULT_MAX_SKIPS, OnError, skip_policy
 from feedline.core.stage import Stage
 from feedline.io.formats.format import Format
 from feedline.io.indexing.building import indexed_read
-from feedline.io.listing import Listing, Path, Patterns, list_files
+from feedline.io.listing import Path, Patterns, list_files
 from feedline.io.reading.opening import Storage
-from feedline.io.reading.stage import Files, read_stage
+from feedline.io.reading.stage import Files, read_stage, with_selected_files
 from feedline.pipe import Pipe
 from feedline.pipe.base import stage_of
 
@@ -23,8 +23,8 @@ Paths: TypeAlias = "Patterns | Pipe[Any]"
 MAX_CONCURRENCY = 1024
 
 
-class StorageOptions(TypedDict, total=False):
-    """How a reader reaches its files."""
+class ReadOptions(TypedDict, total=False):
+    """What every reader takes."""
 
     storage_options: Mapping[str, Any] | None
     """fsspec's options for URLs, and `timeout` and `retries`."""
@@ -34,11 +34,6 @@ class StorageOptions(TypedDict, total=False):
     """The most that `cache_dir` may hold."""
     concurrency: int | None
     """How many requests may be under way: for the records of an indexed reader, and else for the next files."""
-
-
-class ReadOptions(StorageOptions, total=False):
-    """What every reader takes."""
-
     interleave: int
     """Read this many files at once, one record from each in turn. The default is 1."""
     on_error: OnError
@@ -56,24 +51,18 @@ def read_files(title: str, paths: Paths, format: Format, options: ReadOptions, i
     policy = skip_policy(options.get("on_error", "raise"), options.get("max_skips", DEFAULT_MAX_SKIPS))
     limit = checks.positive("max_record_bytes", options.get("max_record_bytes", format.max_record_bytes))
     format = replace(format, max_record_bytes=limit)
-    if not indexed:
-        storage = storage_of(options)
-        return Pipe(read_stage(paths_stage(paths, storage), title, format, interleave, policy, storage))
+    storage = storage_of(options)
+    source, format = with_selected_files(paths_stage(paths, storage), format, storage)
+    if not indexed and format.can_stream:
+        return Pipe(read_stage(source, title, format, interleave, policy, storage))
+    reader = f"{title}(indexed=True)" if format.can_stream else title
+    advice = "Put shuffle() after the reader: it permutes the records of all files."
     if interleave > 1:
-        raise ValueError(f"{title}(indexed=True) takes no interleave.\n{_SHUFFLE_AFTER}")
-    listing, storage = listed(f"{title}(indexed=True)", paths, storage_of(options))
-    return Pipe(indexed_read(title, listing, format, storage, policy))
-
-
-_SHUFFLE_AFTER = "Put shuffle() after the reader: it permutes the records of all files."
-
-
-def listed(reader: str, paths: Paths, storage: Storage) -> tuple[Listing, Storage]:
-    """The files of a reader that has to know them beforehand, and the storage with the options that `files` had."""
-    source = paths_stage(paths, storage)
+        raise ValueError(f"{reader} takes no interleave.\n{advice}")
     if not isinstance(source, Files):
-        raise ValueError(f"{reader} takes paths or files(...) as they are.\n{_SHUFFLE_AFTER}")
-    return source.listing, storage if storage.options else replace(storage, options=source.storage_options)
+        raise ValueError(f"{reader} takes paths or files(...) as they are.\n{advice}")
+    storage = replace(storage, options=storage.options or source.storage_options)
+    return Pipe(indexed_read(title, source.listing, format, storage, policy))
 
 
 def paths_stage(paths: Paths, storage: Storage) -> Stage:
@@ -100,7 +89,7 @@ def is_pipe(paths: object) -> bool:
     return isinstance(paths, Pipe) or hasattr(type(paths), "__feedline_pipe__")
 
 
-def storage_of(options: StorageOptions) -> Storage:
+def storage_of(options: ReadOptions) -> Storage:
     folder, most = options.get("cache_dir"), options.get("cache_bytes")
     if most is not None and folder is None:
         raise ValueError("cache_bytes limits the size of cache_dir, which is not given.")

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, Unpack
 
 from feedline.core.extras import require
-from feedline.io.reading.stage import Files
 from feedline.io.tables.arrow import Arrow
-from feedline.io.tables.manifests import arrow_files, mds_shards
 from feedline.io.tables.mds import Mds
 from feedline.pipe import Pipe
-from feedline.pipe.reading import Paths, ReadOptions, checked_columns, paths_stage, read_files, storage_of
+from feedline.pipe.reading import Paths, ReadOptions, checked_columns, read_files
 
 
 def read_arrow(
@@ -29,12 +26,7 @@ def read_arrow(
     [{'y': 'a'}, {'y': 'b'}]
     """
     require("pyarrow", "parquet", "read_arrow")
-    format, storage = Arrow(columns=checked_columns(columns)), storage_of(options)
-    source = paths_stage(paths, storage)
-    if isinstance(source, Files):
-        storage = replace(storage, options=storage.options or source.storage_options)
-        source = replace(source, listing=arrow_files(source.listing, storage))
-    return read_files("read_arrow", Pipe(source), format, options, indexed)
+    return read_files("read_arrow", paths, Arrow(columns=checked_columns(columns)), options, indexed)
 
 
 def read_mds(
@@ -58,10 +50,5 @@ def read_mds(
     >>> [int(sample["n"]) for sample in fl.read_mds("a.mds")]
     [7, 5]
     """
-    format, storage = Mds(columns=checked_columns(columns), allow_pickle=bool(allow_pickle)), storage_of(options)
-    source = paths_stage(paths, storage)
-    if isinstance(source, Files):
-        storage = replace(storage, options=storage.options or source.storage_options)
-        listing, listed = mds_shards(source.listing, storage)
-        source, format = replace(source, listing=listing), replace(format, listed=listed)
-    return read_files("read_mds", Pipe(source), format, options, indexed)
+    format = Mds(columns=checked_columns(columns), allow_pickle=bool(allow_pickle))
+    return read_files("read_mds", paths, format, options, indexed)

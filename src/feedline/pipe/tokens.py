@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from typing import TYPE_CHECKING, Any, Unpack
 
 from feedline.core import checks
-from feedline.core.terminal import printable
-from feedline.io.formats.file_index import FileIndex, RandomFile
-from feedline.io.formats.format import MAX_MEMBER_BYTES
-from feedline.io.indexing.building import examine
-from feedline.io.indexing.records import IndexedRead
-from feedline.io.indexing.scanning import Spans
-from feedline.io.indexing.table import RecordTable
-from feedline.io.tokens.layout import TokenLayout, layout_of
-from feedline.io.tokens.listing import completed, paired
-from feedline.io.tokens.records import CutDocuments, EndTokenScanner, IdxDocuments, Windows
+from feedline.io.tokens.format import Tokens
 from feedline.pipe import Pipe
-from feedline.pipe.reading import Paths, StorageOptions, listed, refuse_unknown, storage_of
+from feedline.pipe.reading import Paths, ReadOptions, read_files
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,8 +24,7 @@ def read_tokens(
     dtype: DTypeLike | None = None,
     offset: int = 0,
     end_token: int | None = None,
-    max_record_bytes: int = MAX_MEMBER_BYTES,
-    **options: Unpack[StorageOptions],
+    **options: Unpack[ReadOptions],
 ) -> Pipe[NDArray[Any]]:
     """The documents in files of token ids, or with `length`, windows of them. Each is an array of the file's type.
 
@@ -54,52 +45,29 @@ def read_tokens(
         offset: The bytes before the first of the bare values.
         end_token: End a document after each such token, whatever an `.idx` says. The files are scanned once for it.
     """
-    refuse_unknown("read_tokens", options, StorageOptions.__optional_keys__)
     length = None if length is None else checks.positive("length", length)
     overlap, offset = checks.non_negative("overlap", overlap), checks.non_negative("offset", offset)
     end_token = None if end_token is None else checks.integer("end_token", end_token)
-    limit, kind = checks.positive("max_record_bytes", max_record_bytes), _token_type(dtype)
     if overlap and (length is None or overlap >= length):
         raise ValueError(f"overlap={overlap:,} needs a length that is larger, and length is {length}.")
     if length is not None and end_token is not None:
         raise ValueError("length gives windows, and end_token gives documents.\nPass one of them.")
-
-    listing, storage = listed("read_tokens", completed(paths), storage_of(options))
-    needs_idx = kind is None or (length is None and end_token is None)
-    listing, idx_of = paired(listing, storage.options, ask_servers=needs_idx)
-
-    def look(file: RandomFile, path: str) -> tuple[TokenLayout, FileIndex | None]:
-        layout = layout_of(file, idx_of.get(path), kind, offset)
-        if end_token is not None:
-            _check_fits(end_token, layout, file.name)
-            return layout, None
-        return layout, _documents(file, layout, limit) if length is None else Windows(layout, length, overlap)
-
-    files, found = examine(listing, storage, look)
-    layouts = [layout for layout, _ in found]
-    indexes = [index for _, index in found if index is not None]
-    if end_token is not None:
-        scanner = EndTokenScanner(end_token, {file.name: layout for file, layout in zip(files, layouts, strict=True)})
-        spans = Spans(files, scanner, storage)
-        indexes = [CutDocuments(spans, number, layout, limit) for number, layout in enumerate(layouts)]
-        if all(index.records <= 1 for index in indexes) and any(layout.tokens > 1 << 20 for layout in layouts):
-            _warn(f"end_token={end_token} ends no document within {listing}. Check it, and dtype.")
-    table = RecordTable(str(listing), files, indexes, storage)
-    if length is not None and not len(table):
-        _warn(f"read_tokens({listing}) is empty: no file has length={length:,} tokens.")
-    shape = {"window": length, "overlap": overlap, "end_token": end_token}
-    return Pipe(IndexedRead("read_tokens", listing, table, shape))
+    format = Tokens(length=length, overlap=overlap, dtype=_token_type(dtype), offset=offset, end_token=end_token)
+    pipe = read_files("read_tokens", _completed(paths), format, options)
+    if length is not None and not len(pipe):
+        warnings.warn(f"read_tokens is empty: no file has length={length:,} tokens.", stacklevel=2)
+    return pipe
 
 
-def _documents(file: RandomFile, layout: TokenLayout, max_record_bytes: int) -> FileIndex:
-    if layout.idx is not None:
-        return IdxDocuments(file, layout.idx, max_record_bytes)
-    if not layout.row:
-        raise ValueError(
-            f"{file.name} has no .idx, so nothing says where its documents end.\n"
-            "Pass end_token= to cut them at a token, or length= for windows."
-        )
-    return Windows(layout, layout.row, 0)
+def _completed(pattern: Any) -> Any:
+    """Megatron names a pair by what comes before `.bin` and `.idx`."""
+    if isinstance(pattern, list | tuple):
+        return [_completed(each) for each in pattern]
+    if isinstance(pattern, str | os.PathLike):
+        path = os.path.expanduser(os.fsdecode(pattern))
+        if not os.path.exists(path) and os.path.exists(f"{path}.idx"):
+            return f"{path}.idx"
+    return pattern
 
 
 def _token_type(dtype: DTypeLike | None) -> np.dtype[Any] | None:
@@ -114,14 +82,3 @@ def _token_type(dtype: DTypeLike | None) -> np.dtype[Any] | None:
     if kind is None or kind.kind not in "iu":
         raise TypeError(f'dtype must be an integer type of NumPy, such as "uint16", not {dtype!r}.')
     return kind
-
-
-def _check_fits(token: int, layout: TokenLayout, name: str) -> None:
-    import numpy as np
-
-    if layout.dtype.kind in "iu" and not np.iinfo(layout.dtype).min <= token <= np.iinfo(layout.dtype).max:
-        raise ValueError(f"end_token={token} cannot occur in {name}, which holds {layout.dtype}.\nCheck both.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(printable(message), stacklevel=3)

@@ -8,7 +8,7 @@ import pytest
 
 import feedline as fl
 from feedline.io.indexing.index import Index
-from feedline.io.indexing.scanning import FormatScanner
+from feedline.io.indexing.scanning import ParsedIndex
 from feedline.testing import check_pipe
 from tests.io.sample_files import KINDS, tar_bytes
 from tests.resuming import cut, rest
@@ -113,7 +113,7 @@ def test_an_index_without_checksums_gets_them_and_is_not_scanned_again(put, inde
     spans = index.read_bytes()[16:48]
     index.unlink()
     index.write_bytes(b"feedline index 1" + spans + table + len(table).to_bytes(8, "little"))
-    monkeypatch.delattr(FormatScanner, "scan")
+    monkeypatch.delattr(ParsedIndex, "scan")
     loader = fl.Loader(fl.read_jsonl(path, indexed=True))
     assert (loader.state_dict(), list(loader)) == (state, [1, 22])
 

@@ -78,6 +78,16 @@ def test_a_run_on_local_files_goes_on_from_their_urls_and_then_from_the_cache(se
     assert list(pipe(url, **options)) == whole
 
 
+def test_a_pair_that_is_named_by_one_file_is_read_from_the_cache_while_its_server_is_down(server, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    documents(folder)
+    urls, options = serve(server, folder) + "{0..2}.bin", {"cache_dir": tmp_path, "storage_options": {"retries": 0}}
+    expected = list(fl.read_tokens(folder).map(plain))
+    assert list(fl.read_tokens(urls, **options).map(plain)) == expected
+    server.__exit__()
+    assert list(fl.read_tokens(urls, **options).map(plain)) == expected
+
+
 def test_reading_ahead_changes_no_position(server):
     url = server.put("/a", bytes(range(30)))
     pipe = fl.read_tokens(url, dtype="uint8", length=1, concurrency=4).shuffle().map(int_of)

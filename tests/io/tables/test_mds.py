@@ -155,3 +155,9 @@ def test_a_damaged_shard_gives_what_mosaic_reads_or_an_error(tmp_path, indexed, 
             (raw := tmp_path / "shard.00000.mds").write_bytes(decompress(compression, content))
             assert repr(found) == repr(mosaic_reads(tmp_path))
             raw.unlink()
+
+
+def test_a_shuffled_listing_of_a_folder_shuffles_the_shards_that_its_index_names(tmp_path):
+    write_mds(tmp_path, COLUMNS, SAMPLES, size_limit=300)
+    found = list(fl.read_mds(fl.files(tmp_path).shuffle()))
+    assert found != SAMPLES and sorted(found, key=lambda sample: sample["n"]) == SAMPLES

@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import shutil
@@ -8,7 +9,7 @@ import pytest
 
 import feedline as fl
 from feedline.io.indexing import files
-from feedline.io.tokens import megatron, records
+from feedline.io.tokens import format, megatron
 from feedline.testing import check_pipe
 from tests.io.tokens import references
 from tests.io.tokens.references import read_megatron, write_megatron
@@ -22,7 +23,7 @@ def lists(pipe):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.uint16, np.int32, np.int64])
 @pytest.mark.parametrize("multimodal", [False, True])
 def test_documents_are_those_that_megatron_wrote(tmp_path, monkeypatch, dtype, multimodal):
-    monkeypatch.setattr(records, "_PAGE_DOCUMENTS", 3)
+    monkeypatch.setattr(format, "_PAGE_DOCUMENTS", 3)
     monkeypatch.setattr(megatron, "_PIECE", 2)
     rng = random.Random(0)
     documents = [[rng.choices(range(99), k=rng.randrange(4)) for _ in range(rng.randrange(4))] for _ in range(20)]
@@ -79,7 +80,7 @@ def test_headers_are_recognised_or_passed_over(put, tmp_path):
 
 @pytest.mark.parametrize("scan", [2, 3, 1000])
 def test_end_token_ends_a_document_and_so_does_the_file(tmp_path, monkeypatch, scan):
-    monkeypatch.setattr(records, "_SCAN_TOKENS", scan)
+    monkeypatch.setattr(format, "_SCAN_TOKENS", scan)
     np.save(tmp_path / "a.npy", np.array([0, 1, 2, 3, 4, 0, 0, 5], "int32"))
     np.save(tmp_path / "b.npy", np.array([6, 0], "uint16"))
     assert lists(fl.read_tokens(tmp_path, end_token=0)) == [[0], [1, 2, 3, 4, 0], [0], [5], [6, 0]]
@@ -168,6 +169,7 @@ def test_all_sources_together_keep_few_files_open(tmp_path, monkeypatch):
     for number in range(40):
         np.full(2, number, "uint8").tofile(tmp_path / f"{number // 10}-{number}")
     sources = [fl.read_tokens(tmp_path / f"{n}-*", dtype="uint8", length=1).shuffle() for n in range(4)]
+    gc.collect()  # What earlier tests left open must not close in the middle of this one.
     before = len(os.listdir("/dev/fd"))
     found = [(int(item[0]), len(os.listdir("/dev/fd")) - before) for item in sources[0].mux(*sources[1:])]
     assert sorted(token for token, _ in found) == sorted(2 * list(range(40)))
@@ -209,3 +211,15 @@ def test_a_damaged_npy_header_gives_what_numpy_reads_or_an_error(tmp_path):
             assert "a.npy" in str(error)
         else:
             assert found == np.load(path).reshape(-1, 1).tolist()
+
+
+def test_a_pair_that_does_not_match_can_be_skipped(tmp_path):
+    paths = fl.write_shards([[1], [2], [3]], tmp_path / "{}.bin", max_items=1)
+    os.truncate(paths[1], 2)
+    loader = fl.Loader(fl.read_tokens(tmp_path, on_error="skip"))
+    assert (lists(loader), loader.stats()["skips"]) == ([[1], [3]], 1)
+
+
+def test_an_end_token_that_never_comes_is_pointed_out(put):
+    with pytest.warns(UserWarning, match="end_token=7 ends no document"):
+        list(fl.read_tokens(put("a", bytes(2**20 + 1)), dtype="uint8", end_token=7))

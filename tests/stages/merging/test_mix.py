@@ -5,6 +5,7 @@ from itertools import islice
 import pytest
 
 import feedline as fl
+from feedline.run.state_format import sealed
 from feedline.testing import check_pipe
 from tests.resuming import cut, rest, streamed
 
@@ -176,6 +177,7 @@ def test_a_state_that_lacks_a_source_is_an_error_and_not_a_fresh_start():
     pipe = mixture({"a": 1, "b": 1})
     _, state = cut(pipe, 5)
     del state["position"]["mark"]["sources"]["b"]
+    state = sealed(state)
     with pytest.raises(fl.StateError, match="lacks the key 'b'"):
         go_on(pipe, state)
 

@@ -38,6 +38,7 @@ def test_every_prefix_is_within_about_a_document_of_the_shares(count):
         assert ahead.max() <= 100 and ahead.min() >= -150
 
 
+@pytest.mark.slow
 def test_a_small_source_gets_its_tokens_on_512_lanes_in_rows_without_padding():
     sources = {"big": fl.items([[1] * 50] * 5000), "small": fl.items([[2] * 7] * 600)}
     rows = fl.mix(sources, {"big": 9, "small": 1}, by=len, stop="never").pack(256)

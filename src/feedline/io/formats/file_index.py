@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Protocol, TypeVar
 
 from feedline.core.errors import DataError
@@ -85,6 +85,22 @@ class FileIndex:
         raise NotImplementedError
 
     def block(self, file: RandomFile, number: int) -> RecordBlock:
+        raise NotImplementedError
+
+
+class ScannedIndex(FileIndex):
+    """For a file that has to be read through to find its records. Write `scan`, and call `span` in `record`.
+
+    What `scan` finds is stored in the user's cache folder under the `repr` of the format, so it runs once for a file.
+    """
+
+    span: Callable[[int], tuple[int, int]]
+    """Gives the byte at which a record starts and the one before which it ends. The reader sets it, and `records`."""
+    damaged = False
+    """Set by a `scan` that met errors or warnings. Each new pipe then parses the file, to report them."""
+
+    def scan(self, stream: BinaryIO) -> Iterator[Any]:
+        """Yield the `(start, end)` of all records in order, many at a time: as lists, or as arrays of two columns."""
         raise NotImplementedError
 
 

@@ -12,6 +12,7 @@ from feedline.core.buffers import size_of
 from feedline.core.errors import DataError, FeedlineError
 from feedline.io.compression import MAGIC_BYTES, compression_of
 from feedline.io.formats.file_index import FileIndex, RandomFile
+from feedline.io.formats.file_list import FileList
 from feedline.io.listing import Listing
 from feedline.io.source import Source
 
@@ -98,6 +99,13 @@ class Format:
         """Name the compression of a file that starts with `head`, or None to take the file as it is."""
         return compression_of(head)
 
+    def select(self, files: FileList) -> tuple[Sequence[str], Self]:
+        """Return the paths to read in place of those that were matched, and the format with what it learned of them.
+
+        It is for a folder with a manifest, or for files that come in pairs.
+        """
+        return files.paths, self
+
     def index(self, file: RandomFile) -> FileIndex | None:
         """The file's own table of records, for `indexed=True`. With None, it is scanned once for `first_record`."""
         return None
@@ -144,6 +152,10 @@ class Format:
     @property
     def offsets_are_bytes(self) -> bool:
         return self.unit == "byte"
+
+    @property
+    def can_stream(self) -> bool:
+        return type(self).parse is not Format.parse or type(self).blocks is not Format.blocks
 
     def for_listings(self, listings: Sequence[Listing]) -> Self:
         """The format for the files of these listings, where their folders' names hold data."""

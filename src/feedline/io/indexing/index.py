@@ -15,11 +15,13 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple
 from weakref import WeakSet
 
 from feedline.core.progress import progress_bar
 from feedline.io.cache.atomic import atomic_write
+from feedline.io.formats.file_index import ScannedIndex
+from feedline.io.formats.format import Format
 from feedline.io.indexing.files import StoredFile
 from feedline.io.reading.opening import Storage
 from feedline.io.remote import identity, is_url
@@ -40,17 +42,6 @@ class Entry(NamedTuple):
     """Reading it gives an error or a warning, which each new pipe has to give again."""
     checksum: int | None = None
     """Of the whole file."""
-
-
-class Scanner(Protocol):
-    """Finds the records of files. Its `repr` goes into the index's name, so it shows all that decides what they are."""
-
-    @property
-    def outdates_version_1(self) -> bool:
-        """Whether an index of version 1 may hold records that it leaves out."""
-
-    def scan(self, file: BinaryIO, name: str, write: Callable[[bytes], object]) -> tuple[int, bool]:
-        """Write a `SPAN` for each sound record. Return their count, and whether the file is damaged."""
 
 
 class Index:
@@ -87,12 +78,14 @@ class Index:
         return [entry.stamp for entry in self.entries if entry.checksum is not None] == stamps
 
 
-def open_index(files: Sequence[StoredFile], scanner: Scanner, storage: Storage) -> Index:
+def open_index(
+    files: Sequence[StoredFile], scanners: Sequence[ScannedIndex], format: Format, storage: Storage
+) -> Index:
     """Map the index of these files, after reading those that are new or have changed."""
     from filelock import FileLock
 
     paths = [identity(file.path) if is_url(file.path) else os.path.realpath(file.path) for file in files]
-    key = json.dumps([repr(scanner), paths])
+    key = json.dumps([repr(format), paths])
     location = os.path.join(index_folder(), hashlib.blake2b(key.encode(), digest_size=16).hexdigest())
     stamps = list(map(_stamp, files))
     if (index := _load(location)) and index.fits(stamps):
@@ -101,7 +94,7 @@ def open_index(files: Sequence[StoredFile], scanner: Scanner, storage: Storage) 
     # Of many ranks that start together, one reads the files and the others wait for its result.
     with FileLock(f"{location}.lock"):
         if not (index := _load(location)) or not index.fits(stamps):
-            _build(location, files, stamps, scanner, storage, index)
+            _build(location, files, stamps, scanners, format, storage, index)
         return Index(location)
 
 
@@ -127,7 +120,8 @@ def _build(
     location: str,
     files: Sequence[StoredFile],
     stamps: list[list[int]],
-    scanner: Scanner,
+    scanners: Sequence[ScannedIndex],
+    format: Format,
     storage: Storage,
     old: Index | None,
 ) -> None:
@@ -139,7 +133,7 @@ def _build(
             entry = None
             if old and len(old.entries) == len(files) and old.entries[number].stamp == stamp:
                 entry = old.entries[number]
-                if entry.checksum is None and scanner.outdates_version_1:
+                if entry.checksum is None and format.has_side_files:  # Version 1 counted those as records.
                     entry = None
                 else:
                     old.copy_spans(number, target)
@@ -148,12 +142,20 @@ def _build(
                     summed = _Checksummed(stream, show, start)
                     if entry is None:
                         buffered = io.BufferedReader(summed, CHUNK_BYTES)
-                        entry = Entry(stamp, *scanner.scan(buffered, file.name, target.write))
+                        records = _write_spans(scanners[number], buffered, target)
+                        entry = Entry(stamp, records, scanners[number].damaged)
                     entry = entry._replace(checksum=summed.finish())
             entries.append(entry)
         show(total)
         table = json.dumps(entries).encode()
         target.write(table + _LENGTH.pack(len(table)))
+
+
+def _write_spans(scanner: ScannedIndex, stream: BinaryIO, target: BinaryIO) -> int:
+    import numpy as np
+
+    written = sum(target.write(np.asarray(spans, "<u8").tobytes()) for spans in scanner.scan(stream))
+    return written // SPAN.size
 
 
 class _Checksummed(io.RawIOBase):

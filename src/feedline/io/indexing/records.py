@@ -22,12 +22,14 @@ class IndexedRead(Stage):
     """The reader's arguments that decide which records there are."""
     skipped: int = 0
     """The errors that were left out of the index. A loader counts them once."""
+    optional: bool = True
+    """Whether the reader can also stream, so that the user has passed `indexed=True`."""
 
     name = "indexed read"
 
     @property
     def label(self) -> str:
-        return f"{self.title}({self.listing}, indexed=True)"
+        return f"{self.title}({self.listing}{', indexed=True' * self.optional})"
 
     @property
     def indexed(self) -> bool:

@@ -3,40 +3,52 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from copy import copy
+from functools import partial
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 from feedline.core.errors import DataError
-from feedline.io.formats.file_index import FileIndex, RandomFile
+from feedline.io.formats.file_index import RandomFile, ScannedIndex
 from feedline.io.formats.format import BEGINNING, Format
 from feedline.io.indexing.files import StoredFile, changed
-from feedline.io.indexing.index import SPAN, Index, Scanner, open_index
+from feedline.io.indexing.index import Index, open_index
 from feedline.io.reading.opening import Storage
 
 # Copies of a pipe in one process share a mapping, since each mapping holds a descriptor.
 _mapped: WeakValueDictionary[bytes, Index] = WeakValueDictionary()
 
 
-class Spans:
-    """The stored index of some files. It pickles without the index, which a worker maps or builds for itself."""
+def complete_by_scanning(
+    files: Sequence[StoredFile], indexes: Sequence[ScannedIndex], format: Format, storage: Storage
+) -> None:
+    """Fill in the indexes from the stored index of their files, after scanning those that it does not know."""
+    # Copies, since a circle of references would keep the mapping and its descriptor until the next collection.
+    stored = _StoredIndex(files, list(map(copy, indexes)), format, storage)
+    for index, entry, first in zip(indexes, stored.entries, stored.firsts, strict=False):
+        index.records, index.checksum, index.damaged = entry.records, entry.checksum or 0, entry.damaged
+        index.span = partial(stored.span, first)
 
-    def __init__(self, files: Sequence[StoredFile], scanner: Scanner, storage: Storage) -> None:
-        self._files, self._scanner, self._storage = files, scanner, storage
+
+class _StoredIndex:
+    """Pickles without the index, which a worker maps or builds for itself. The arguments are those of `open_index`."""
+
+    def __init__(self, files: Sequence[StoredFile], *arguments: Any) -> None:
+        self._files, self._arguments = files, arguments
         self._key = os.urandom(16)
-        index = _mapped[self._key] = open_index(files, scanner, storage)
+        index = _mapped[self._key] = open_index(files, *arguments)
         self._index: Index | None = index
         self.entries, self.firsts = index.entries, index.firsts
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_index": None}
 
-    def span(self, record: int) -> tuple[int, int]:
-        return (self._index or self._map()).span(record)
+    def span(self, first: int, number: int) -> tuple[int, int]:
+        return (self._index or self._map()).span(first + number)
 
     def _map(self) -> Index:
-        index = _mapped.get(self._key) or open_index(self._files, self._scanner, self._storage)
+        index = _mapped.get(self._key) or open_index(self._files, *self._arguments)
         for file, entry, expected in zip(self._files, index.entries, self.entries, strict=True):
             if entry[1:] != expected[1:]:
                 raise changed(file.name)
@@ -44,66 +56,42 @@ class Spans:
         return index
 
 
-class ScannedIndex(FileIndex):
-    """One file's part of a stored index."""
+class ParsedIndex(ScannedIndex):
+    """Finds the records of a format that has no index of its own by parsing all of them."""
 
-    def __init__(self, spans: Spans, file: int) -> None:
-        self.records, self.checksum = spans.entries[file].records, spans.entries[file].checksum or 0
-        self._spans, self._first = spans, spans.firsts[file]
+    def __init__(self, format: Format, name: str) -> None:
+        self._format, self._name = format, name
 
-    def span(self, number: int) -> tuple[int, int]:
-        return self._spans.span(self._first + number)
-
-
-class ParsedSpans(ScannedIndex):
-    def __init__(self, spans: Spans, file: int, format: Format) -> None:
-        super().__init__(spans, file)
-        self._format = format
+    def scan(self, stream: BinaryIO) -> Iterator[Any]:
+        """A span reaches to the next record."""
+        source = self._format.open(stream, self._name, seekable=True)
+        if not source.seekable:
+            raise ValueError(
+                f"{self._name} is compressed or in UTF-16, so its records cannot be reached by their offsets.\n"
+                "Unpack it, rewrite it with write_shards, or leave out indexed=True."
+            )
+        start: int | None = None
+        try:
+            # With no line number to start from, blocks locate their items by offset.
+            for block in self._format.blocks(source, (0, 0), None):
+                spans = []
+                for index, item in enumerate(block.items):
+                    offset = block.locate(index)
+                    if start is not None:
+                        spans.append((start, offset))
+                    start = None if type(item) is DataError or index in block.side_files else offset
+                self.damaged |= block.damaged
+                yield spans
+        except DataError:
+            self.damaged = True
+        self.damaged |= source.warned
+        if start is not None:
+            yield [(start, source.stream.tell())]
 
     def record(self, file: RandomFile, number: int) -> Any:
         start, end = self.span(number)
         file.verify()
         return self._format.first_record(file.read(start, end - start), file.stream(), file.name)
-
-
-@dataclass(frozen=True, repr=False)
-class FormatScanner:
-    """Finds the records by parsing all of them."""
-
-    format: Format
-
-    def __repr__(self) -> str:
-        return repr(self.format)
-
-    @property
-    def outdates_version_1(self) -> bool:
-        return self.format.has_side_files
-
-    def scan(self, file: BinaryIO, name: str, write: Callable[[bytes], object]) -> tuple[int, bool]:
-        """A span reaches to the next record."""
-        source = self.format.open(file, name, seekable=True)
-        if not source.seekable:
-            raise ValueError(
-                f"{name} is compressed or in UTF-16, so its records cannot be reached by their offsets.\n"
-                "Unpack it, rewrite it with write_shards, or leave out indexed=True."
-            )
-        records, damaged = 0, False
-        start: int | None = None
-        try:
-            # With no line number to start from, blocks locate their items by offset.
-            for block in self.format.blocks(source, (0, 0), None):
-                for index, item in enumerate(block.items):
-                    offset = block.locate(index)
-                    if start is not None:
-                        write(SPAN.pack(start, offset))
-                    start = None if type(item) is DataError or index in block.side_files else offset
-                    records += start is not None
-                damaged |= block.damaged
-        except DataError:
-            damaged = True
-        if start is not None:
-            write(SPAN.pack(start, source.stream.tell()))
-        return records, damaged or source.warned
 
 
 def faults_in(file: StoredFile, format: Format, storage: Storage) -> Iterator[DataError]:

@@ -13,11 +13,13 @@ from feedline.core.indices import Indices
 from feedline.core.skips import SkipPolicy
 from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, pinned, walk
 from feedline.core.stream import Cursor, Following
+from feedline.io.formats.file_list import FileList
 from feedline.io.formats.format import Format
 from feedline.io.listing import Listing
 from feedline.io.reading.cursor import Reading
 from feedline.io.reading.opening import Storage
 from feedline.io.reading.settings import KnownPaths, ReadSettings
+from feedline.stages.shuffle import Permute
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,6 +95,36 @@ class Read(ReadSettings):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         reading = Reading(ctx, self, mark)
         return Cursor(chain.from_iterable(reading.runs()), reading.mark, trace=reading.trace, lineage=reading.lineage)
+
+
+def selected(listing: Listing, format: Format, storage: Storage) -> tuple[Listing, Format]:
+    """The files that a format chooses in place of those of a listing, and the format for reading them."""
+    files = FileList(listing.paths, listing.sizes, storage.open, storage.options, storage.cache_dir)
+    paths, format = format.select(files)
+    if tuple(paths) == listing.paths:
+        return listing, format
+    if not paths:
+        raise FileNotFoundError(f"{listing} names no shard.\nCheck the path, and that writing it was finished.")
+    files.look_for(paths)
+    for path in paths:
+        if path not in files.sizes:
+            raise FileNotFoundError(
+                f"{files.name(path)} is missing, though the folder's own list names it.\nCopy all its files."
+            )
+    return replace(listing, paths=tuple(paths), sizes=tuple(files.sizes[path] for path in paths)), format
+
+
+def with_selected_files(paths: Stage, format: Format, storage: Storage) -> tuple[Stage, Format]:
+    """Apply `selected` to a pipe of paths, if that is a listing or a shuffle of one."""
+    files = paths.source if isinstance(paths, Permute) else paths
+    if not isinstance(files, Files):
+        return paths, format
+    storage = replace(storage, options=storage.options or files.storage_options)
+    listing, format = selected(files.listing, format, storage)
+    if listing is files.listing:  # The plan may use these stages elsewhere too, and has to know that they are the same.
+        return paths, format
+    chosen = replace(files, listing=listing)
+    return chosen if files is paths else paths.over(chosen), format
 
 
 def read_stage(

@@ -13,11 +13,13 @@ from typing import Any, BinaryIO, Self
 from feedline.core.errors import DataError
 from feedline.io.formats.arrow_rows import rows
 from feedline.io.formats.file_index import FileIndex, RandomFile
+from feedline.io.formats.file_list import FileList
 from feedline.io.formats.format import MAX_MEMBER_BYTES, Block, FilePosition, Format
 from feedline.io.formats.partitions import Partitions, find_partitions
 from feedline.io.listing import Listing
 from feedline.io.source import NEXT_FILE, Source, raise_unless_damage
 from feedline.io.tables.arrow_messages import Batch, Range, footer_batches, has_footer, stream_batches, unpacked_size
+from feedline.io.tables.manifests import arrow_files
 from feedline.io.tables.row_block import RowBlock, block_too_large
 
 _SLICE_ROWS = 1024
@@ -37,6 +39,9 @@ class Arrow(Format):
 
     def for_listings(self, listings: Sequence[Listing]) -> Self:
         return replace(self, partitions=find_partitions(listings))
+
+    def select(self, files: FileList) -> tuple[list[str], Self]:
+        return arrow_files(files), self
 
     def index(self, file: RandomFile) -> FileIndex:
         return _Batches(_Decoder(self, file), file)

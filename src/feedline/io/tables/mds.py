@@ -11,16 +11,18 @@ import struct
 import zlib
 from array import array
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Self
 
 from feedline.core.errors import DataError
 from feedline.core.extras import require
 from feedline.io.compression import BrokenStream
 from feedline.io.formats.file_index import FileIndex, RandomFile
+from feedline.io.formats.file_list import FileList
 from feedline.io.formats.format import MAX_MEMBER_BYTES, Format
 from feedline.io.source import CHUNK_BYTES, Source
+from feedline.io.tables.manifests import mds_shards
 from feedline.io.tables.row_block import block_too_large
 
 if TYPE_CHECKING:
@@ -52,6 +54,10 @@ class Mds(Format):
     """What `index.json` says of each shard, by its name. It saves unpacking a shard only to count its samples."""
 
     unit = "sample"
+
+    def select(self, files: FileList) -> tuple[list[str], Self]:
+        paths, listed = mds_shards(files, ListedShard.of)
+        return paths, replace(self, listed=listed)
 
     def open(self, file: BinaryIO, name: str, *, seekable: bool) -> Source:
         """The name decides, as two of the compressions have no magic number, and a count can look like one."""
