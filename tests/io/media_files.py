@@ -8,6 +8,9 @@ import av
 import numpy as np
 import soundfile
 
+_MUXED = {"opus": ("ogg", "libopus"), "oga": ("ogg", "flac"), "webm": ("webm", "libopus"), "m4a": ("ipod", "aac")}
+_MUXED["mp3 in wav"] = "wav", "libmp3lame"
+
 
 def sweep(seconds, rate, channels=1):
     """A rising tone with clicks, so that no two stretches are alike and lossy encoders change their block sizes."""
@@ -35,7 +38,7 @@ def audio_file(kind, seconds=4, channels=2):
             for start in range(0, len(samples), rate):
                 sound.write(samples[start : start + rate])
     else:
-        format, codec = {"opus": ("ogg", "libopus"), "webm": ("webm", "libopus"), "m4a": ("ipod", "aac")}[kind]
+        format, codec = _MUXED[kind]
         with av.open(file, "w", format) as container:
             stream, frame = _add_sound(container, codec, samples, rate)
             container.mux([*stream.encode(frame), *stream.encode(None)])

@@ -3,7 +3,7 @@ import pytest
 import zarr
 
 import feedline as fl
-from feedline.testing import check_pipe
+from tests.resuming import cut
 
 ROWS = np.arange(46).reshape(23, 2)
 
@@ -16,8 +16,11 @@ def array(tmp_path):
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_zarr_array_is_indexed_on_request(array, workers):
     pipe = fl.items(array, indexed=True).shuffle().map(np.ndarray.tolist)
-    assert len(pipe) == 23
-    assert sorted(check_pipe(pipe, workers=workers, lanes=2)) == ROWS.tolist()
+    before, state = cut(pipe, 9)
+    with fl.Loader(pipe, workers) as loader:
+        loader.load_state_dict(state)
+        rows = before + list(loader)
+    assert (len(pipe), rows, sorted(rows)) == (23, list(pipe), ROWS.tolist())
 
 
 def test_rows_in_order_read_each_chunk_once_and_are_copies(array, monkeypatch):

@@ -10,7 +10,7 @@ import feedline as fl
 from feedline.io.media import ffmpeg
 from tests.io.media_files import audio_file, sweep
 
-KINDS = ["wav", "flac", "aiff", "mp3", "ogg", "opus", "m4a", "webm"]
+KINDS = ["wav", "flac", "aiff", "mp3", "ogg", "opus", "oga", "m4a", "webm"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -76,6 +76,10 @@ def test_a_wav_file_that_was_written_to_a_pipe_is_whole():
     data = bytearray(audio_file("wav"))
     data[4:8] = data[40:44] = b"\xff" * 4
     assert len(fl.decode_audio(data)[0]) == 4 * 22_050
+
+
+def test_mp3_in_a_wav_file_is_whole():
+    assert 0 <= len(fl.decode_audio(audio_file("mp3 in wav"))[0]) - 4 * 22_050 < 2304
 
 
 @pytest.mark.parametrize("tail", [b"TAG" + bytes(125), bytes(700), b"LYRICSBEGIN" + b"la" * 300 + b"LYRICS200"])

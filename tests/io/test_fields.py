@@ -53,3 +53,20 @@ def test_a_bad_field_names_itself_and_its_sample(field):
     with pytest.raises(fl.DataError, match=f"The field {field} cannot") as caught:
         decoded({"__key__": "0412", "__url__": "train.tar", field: b"\xe9?"})
     assert "train.tar, 0412" in caught.value.__notes__[0]
+
+
+def test_an_image_field_can_be_named_without_its_extension():
+    sample = decoded({"mask.ppm": PIXEL, "mask.txt": b"a", "ppm": PIXEL}, fields={"mask": {"size": 2}})
+    assert (sample["mask.ppm"].shape, sample["mask.txt"], sample["ppm"].shape) == ((2, 2, 3), "a", (1, 1, 3))
+
+
+def test_a_named_column_is_decoded_whatever_else_its_cells_hold():
+    cell = {"bytes": b"abc", "path": None, "sampling_rate": 8000}
+    sample = decoded({"audio": cell, "clips": (cell, cell), "other": cell}, decoders={"audio": len, "clips": len})
+    assert sample == {"audio": 3, "clips": [3, 3], "other": cell}
+
+
+def test_a_file_can_be_given_as_an_array_of_its_bytes():
+    assert fl.decode_image(np.frombuffer(PIXEL, np.uint8)).tolist() == [[[1, 2, 3]]]
+    with pytest.raises(TypeError, match="before that is decoded"):
+        fl.decode_image(fl.decode_image(PIXEL))

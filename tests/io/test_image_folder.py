@@ -86,3 +86,11 @@ def test_origins_name_the_files(tmp_path):
     loader = fl.Loader(fl.image_folder(tmp_path).shuffle().batch(3))
     batch = next(iter(loader))
     assert [(origin.path, origin.read()) for origin in loader.origins()] == [(item["image"], item) for item in batch]
+
+
+def test_a_decoder_for_an_extension_applies_to_the_files_that_have_it(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for name in "1.PGM", "2.ppm", "3.pbm":
+        (tmp_path / "cat" / name).write_bytes(b"P5 1 1 255 x")
+    own, resized, plain = fl.image_folder(tmp_path).decode(decoders={"pgm": len}, fields={"ppm": {"size": 2}})
+    assert (own["image"], resized["image"].shape, plain["image"].shape) == (12, (2, 2, 3), (1, 1, 3))

@@ -55,3 +55,8 @@ def test_floats_and_channels_first_are_refused():
         fl.normalize(IMAGES / 255)
     with pytest.raises(ValueError, match="channels must be the last axis"):
         fl.normalize(IMAGES.transpose(0, 3, 1, 2))
+
+
+def test_a_batch_of_grey_images_is_not_taken_for_one_image_with_many_channels():
+    with pytest.raises(ValueError, match="does not look like channels"):
+        fl.normalize(np.zeros((8, 28, 28), np.uint8), 0.5, 0.5)

@@ -24,6 +24,7 @@ KINDS = {
     "VP9": (("webm", "libvpx-vp9", {"g": "12", "cpu-used": "8"}), {}),
     "transport stream": (("mpegts", "libx264", H264), {"first": 500}),
     "program stream": (("mpeg", "mpeg2video", {"g": "12", "bf": "2"}), {}),
+    "FLV": (("flv", "libx264", H264), {}),
     "AVI": (("avi", "mpeg4", {"g": "12"}), {}),
     "AVI with B-frames": (("avi", "libx264", H264), {}),
     "bare H.264": (("h264", "libx264", H264), {}),
@@ -63,6 +64,21 @@ def test_an_offset_gives_the_frame_that_is_on_the_screen_then(kind):
             assert np.array_equal(frame, whole[number]), number
     with pytest.raises(fl.DataError, match="too few"):
         fl.decode_video(video(kind), 1, offset=100)
+
+
+def test_an_offset_before_keyframes_that_are_decoded_early_gives_its_own_frame():
+    write_video(
+        file := io.BytesIO(),
+        "mp4",
+        "libx264",
+        {"x264-params": "keyint=12:open-gop=1:bframes=3:b-adapt=0"},
+        count=70,
+        variable=True,
+        first=-5,
+    )
+    whole, times = all_frames(file.getvalue())
+    clips = [fl.decode_video(file, 1, offset=time - times[0] + 0.01) for time in times[55:]]
+    assert np.array_equal(np.concatenate(clips), whole[55:])
 
 
 @pytest.mark.slow
@@ -119,7 +135,7 @@ def test_frames_are_resized_and_stood_upright():
 
 
 @pytest.mark.parametrize("share", [0, 0.01, 0.6, 0.97])
-@pytest.mark.parametrize("kind", ["B-frames", "fragments", "Matroska", "VP9", "AVI"])
+@pytest.mark.parametrize("kind", ["B-frames", "fragments", "Matroska", "VP9", "AVI", "FLV", "transport stream"])
 def test_a_cut_video_is_an_error_even_if_the_clip_is_whole(kind, share, tmp_path):
     (tmp_path / "cut").write_bytes(video(kind)[: int(len(video(kind)) * share) // 2 * 2 + 1])
     with pytest.raises(fl.DataError, match=r"cut: The .*cut"):

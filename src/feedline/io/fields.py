@@ -56,32 +56,34 @@ class FieldDecoder:
             return value if name[:2] == "__" else self._decode(name, name, value)
         if isinstance(value, ImagePath):
             return self._image_file(name, value)
-        if (self.decoders or self.fields) and isinstance(value, dict | list) and self._is_asked_for(name):
+        if (self.decoders or self.fields) and isinstance(value, dict | list | tuple) and self._is_asked_for(name):
             return self._hugging_face_cell(name, value)
         return value
 
     def _is_asked_for(self, name: Any) -> bool:
         key = self._key(name) if isinstance(name, str) else None
-        return key in self.fields or (key in self.decoders and self.decoders[key] is not None)
+        return key is not None and (key in self.fields or self.decoders[key] is not None)
 
     def _key(self, extensions: str) -> str | None:
-        """What the user has named a field by: all of its name, or else its last extension."""
-        for key in (extensions.lower(), extensions.lower().rpartition(".")[2]):
+        """What the user has named a field by: all of its name, an image's without the extension, or the extension."""
+        stem, _, last = (whole := extensions.lower()).rpartition(".")
+        for key in (whole, stem, last) if stem in self.fields and last in IMAGE_FORMATS else (whole, last):
             if key in self.decoders or key in self.fields:
                 return key
         return None
 
     def _image_file(self, name: str, path: ImagePath) -> Any:
-        if (key := self._key(name)) not in self.decoders:
-            return decode_image(path, **self.fields.get(key or "", self.image))
+        key = self._key(name) or self._key(path.rpartition(".")[2]) or ""
+        if key not in self.decoders:
+            return decode_image(path, **self.fields.get(key, self.image))
         with open(path, "rb") as file:
-            return self._decode(name, name, file.read())
+            return self._decode(name, key, file.read())
 
     def _hugging_face_cell(self, name: str, cell: Any) -> Any:
         """Hugging Face stores a media file as `{"bytes": ..., "path": ...}`, and several as a list of those."""
-        if isinstance(cell, list):
+        if isinstance(cell, list | tuple) and any(isinstance(part, dict | list | tuple) for part in cell):
             return [self._hugging_face_cell(name, part) for part in cell]
-        if not (isinstance(cell, dict) and "bytes" in cell and cell.keys() <= {"bytes", "path"}):
+        if not (isinstance(cell, dict) and "bytes" in cell):
             return cell
         if cell["bytes"] is None:
             raise DataError(

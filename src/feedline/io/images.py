@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from feedline.core import checks
@@ -119,9 +120,11 @@ def center_crop(
 
 
 def _check_range(name: str, bounds: Any) -> tuple[float, float]:
-    if not (isinstance(bounds, tuple | list) and len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < math.inf):
-        raise ValueError(f"{name} must be (least, most), both above 0, not {bounds!r}.")
-    return bounds[0], bounds[1]
+    with suppress(TypeError, ValueError):
+        least, most = bounds
+        if 0 < least <= most < math.inf:
+            return least, most
+    raise ValueError(f"{name} must be (least, most), both above 0, not {bounds!r}.")
 
 
 def _decode(
@@ -137,6 +140,7 @@ def _decode(
     import numpy as np
 
     checks.one_of("mode", mode, MODES)
+    checks.one_of("exif", exif, (False, True))
     with opened(media, caller) as file:
         image = _Image(file.read(), mode)
         orientation = image.file().orientation() if exif else Orientation()

@@ -14,6 +14,7 @@ from feedline.io.media import libraries
 Layout = Literal["NCHW", "NHWC", "channels_last"]
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MOST_LIKELY_CHANNELS = 16
 
 
 def normalize(
@@ -44,6 +45,11 @@ def normalize(
         found = f"{images.dtype} of shape {tuple(images.shape)}" if hasattr(images, "dtype") else type(images).__name__
         raise TypeError(f"normalize takes uint8 of shape (..., height, width, channels), not {found}.")
     means, stds = _per_channel("mean", mean, images.shape), _per_channel("std", std, images.shape)
+    if images.shape[-1] > _MOST_LIKELY_CHANNELS and not (hasattr(mean, "__len__") or hasattr(std, "__len__")):
+        raise ValueError(
+            f"The last axis of {tuple(images.shape)} does not look like channels.\n"
+            "Give grey images such an axis, with images[..., None]. If they are channels, pass a mean for each."
+        )
     if 0 in stds:
         raise ValueError(f"std must not be 0, but it is {std!r}.")
     name = str(getattr(dtype, "__name__", dtype))

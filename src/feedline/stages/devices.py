@@ -82,7 +82,7 @@ class DeviceMap(Map):
     def __post_init__(self) -> None:
         import torch
 
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._settle()
 
     def _settle(self) -> Pin | ToDevice:

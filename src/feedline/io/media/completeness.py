@@ -14,6 +14,7 @@ from feedline.core.errors import DataError
 from feedline.io.media.files import read_at
 
 _MOST_OGG_PAGE_BYTES = 65_307
+_TS_PACKET_BYTES = 188
 _MOST_BOXES = 100_000
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
 _IN_A_CLUSTER = (0xA3, 0xA0, 0xE7, 0xA7, 0xAB, 0xAF, 0x5854, 0xBF, 0xEC)
@@ -33,6 +34,10 @@ def check_whole(file: Any, kind: str) -> None:
         stated = _end_of_ogg(file, size)
     elif head.startswith((b"ID3", b"\xff")):
         stated = _end_of_mp3(file, head)
+    elif head.startswith(b"FLV"):
+        stated = _end_of_flv(file, size)
+    elif read_at(file, 0, 4 * _TS_PACKET_BYTES)[::_TS_PACKET_BYTES] == b"GGGG":  # Each MPEG-TS packet starts so.
+        stated = size + -size % _TS_PACKET_BYTES
     else:
         return
     if stated > size:
@@ -82,6 +87,13 @@ def _end_of_ogg(file: Any, size: int) -> int:
         return 0
     parts = sum(tail[at + 26 : at + 27])
     return start + at + 27 + parts + sum(tail[at + 27 : at + 27 + parts])
+
+
+def _end_of_flv(file: Any, size: int) -> int:
+    """The file is a row of tags. Each has its data's length in a header of 11 bytes, and its own length after it."""
+    length = int.from_bytes(read_at(file, max(0, size - 4), 4))
+    is_whole = 11 <= length < size - 4 and int.from_bytes(read_at(file, size - 3 - length, 3)) == length - 11
+    return size if is_whole else size + 1
 
 
 def _end_of_mp3(file: Any, head: bytes) -> int:

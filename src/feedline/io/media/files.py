@@ -22,6 +22,8 @@ def opened(media: Media, decoder: str) -> Iterator[Any]:
     """
     if isinstance(media, bytes | bytearray | memoryview):
         yield io.BytesIO(media)
+    elif getattr(media, "ndim", None) == 1 and str(getattr(media, "dtype", "")) == "uint8":  # as HDF5 holds a file
+        yield io.BytesIO(media.tobytes())  # type: ignore[union-attr]
     elif isinstance(media, str | os.PathLike):
         if is_url(path := os.fsdecode(media)):
             raise ValueError(
@@ -37,7 +39,10 @@ def opened(media: Media, decoder: str) -> Iterator[Any]:
         media.seek(0)
         yield media
     else:
-        raise TypeError(f"{decoder} takes the bytes of a file, its path or an open file, not {type(media).__name__}.")
+        raise TypeError(
+            f"{decoder} takes the bytes of a file, its path or an open file, not {type(media).__name__}.\n"
+            'Give it the one field, before that is decoded. decode(decoders={"jpg": None}) keeps a field as bytes.'
+        )
 
 
 def read_at(file: Any, start: int, length: int) -> bytes:

@@ -190,13 +190,16 @@ class VideoFrames:
         if not self.has_times:
             return min(self.count, int(seconds * (self.stream.guessed_rate or 25) + 1e-6))
         time = self._read(0, 0)[1][0] + (seconds + 1e-6) / self.stream.time_base
-        # An MP4 index has the times of decoding, which come a little earlier. So take in the keyframe before, too.
-        group = bisect_right(self._keyframes, time, key=attrgetter("time"))
-        last = self._keyframes[group].frames_before if group < len(self._keyframes) else self.count
-        packets, times = self._read(max(0, group - 2), last)
-        if last == self.count and time >= max(packet.pts + (packet.duration or 1) for packet in packets):
-            return self.count
-        return max((number for number, shown in times.items() if shown <= time), default=0)
+        later = bisect_right(self._keyframes, time, key=attrgetter("time"))
+        last = self._keyframes[later].frames_before if later < len(self._keyframes) else self.count
+        # An MP4 index has the times of decoding, which come earlier. So the nearest keyframes may be shown too late.
+        for group in reversed(range(later)):
+            packets, times = self._read(group, last)
+            if last == self.count and time >= max(packet.pts + (packet.duration or 1) for packet in packets):
+                return self.count
+            if shown := [number for number, begins in times.items() if begins <= time]:
+                return shown[-1]
+        return 0
 
 
 def _whole(frame: Any, number: int) -> Any:

@@ -41,7 +41,7 @@ class ImageFile:
             # Pillow has no mode for a TIFF of doubles, or of several channels of floats. OpenCV reads those.
             wide_floats = self._tag(_SAMPLE_FORMAT) == 3 and (self._tag(_BITS) > 32 or self._tag(_SAMPLES) > 1)
             self._image: Any = None if wide_floats else self._open()
-            if not self._tags:
+            if self._image is not None and not self._tags:
                 self.size = self._image.height, self._image.width
                 check_pixels(*self.size)
         # Both libraries stand a TIFF upright as they decode it, and no other format.

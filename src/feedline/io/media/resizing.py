@@ -40,6 +40,8 @@ def resample(pixels: Any, box: Box, target: Size) -> Any:
     if max(down, across) > _SMOOTH_FROM:
         (columns, sigma_across), (rows, sigma_down) = _smoothing(across), _smoothing(down)
         part = cv2.GaussianBlur(part, (columns, rows), sigma_across, sigmaY=sigma_down, borderType=cv2.BORDER_REPLICATE)
+    if box == (0, 0, *part.shape[:2]):
+        return cv2.resize(part, target[::-1], interpolation=cv2.INTER_LINEAR)
     import numpy as np
 
     # From the centre of each new pixel to its place in `part`.

@@ -57,7 +57,8 @@ def _with_libsndfile(file: Any) -> Any:
         sound = soundfile.SoundFile(file.fileno() if type(file) is io.FileIO else file, "r", closefd=False)
     except soundfile.LibsndfileError:
         return None
-    if sound.seekable() and 0 < sound.frames < 1 << 62:  # A FLAC file that was streamed does not state its length.
+    # A FLAC file that was streamed does not state its length, and that of MP3 in a WAV file is a guess.
+    if sound.seekable() and 0 < sound.frames < 1 << 62 and not sound.subtype.startswith("MPEG"):
         return sound
     _check_stated_size(sound)
     sound.close()
@@ -114,8 +115,11 @@ class FFmpegTrack:
             raise DataError("The audio is cut or damaged: it has no sample that can be decoded.")
         self.start_time = first.pts * self._stream.time_base if first and first.pts is not None else None
         """When sample 0 is played, in seconds on the container's clock."""
-        # Matroska's times are in milliseconds, which do not tell a sample. There, samples are counted from the start.
-        self._seeks = self.start_time is not None and (not exact or self._stream.time_base * self.rate <= 1)
+        # Matroska's times are in milliseconds, which do not tell a sample, and FFmpeg's times for FLAC in Ogg are
+        # wrong after a seek. There, samples are counted from the start.
+        precise = self._stream.time_base * self.rate <= 1
+        is_ogg_flac = (container.format.name, self._decoder.name) == ("ogg", "flac")
+        self._seeks = self.start_time is not None and (precise or not exact) and not is_ogg_flac
 
     def _decoded(self) -> Iterator[Any]:
         import av
@@ -163,7 +167,7 @@ class FFmpegTrack:
         ffmpeg.check_decoded_size(4 * self.channels * (min(estimate, stop or estimate) - start), SHORTER)
         position, frames = self._frames_near(start if stated is None else min(start, stated))
         to_floats, is_ogg = av.AudioResampler("flt"), self._container.format.name == "ogg"
-        parts = [np.zeros((max(0, position - start), self.channels), np.float32)]
+        parts: list[Any] = [np.zeros((max(0, position - start), self.channels), np.float32)]
         for frame in frames:
             if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
                 raise DataError(f"The audio changes its rate or its channels at sample {position:,}, or is damaged.")

@@ -6,11 +6,11 @@ take the items back and sort them into their buckets.
 
 from __future__ import annotations
 
-import logging
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from itertools import accumulate
 from typing import Any
 
@@ -21,6 +21,7 @@ from feedline.core.context import Context
 from feedline.core.lineage import Groups
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary, function_name
 from feedline.core.stream import Cursor
+from feedline.core.terminal import log
 from feedline.core.traces import blame, locate
 
 
@@ -68,6 +69,11 @@ class _Bucket:
     indices: list[int] = field(default_factory=list)
     """Of the items that wait in the backlog, oldest first."""
 
+    @property
+    def rank(self) -> tuple[float, int]:
+        """Least for the fullest bucket, and among equals for that with the oldest item."""
+        return -len(self.indices) / self.batch_size, self.indices[0]
+
 
 class _Buckets:
     def __init__(self, stage: BucketBy, ctx: Context, backlog: Backlog, given: int) -> None:
@@ -76,6 +82,8 @@ class _Buckets:
         self._max_age = MAX_AGE * (stage.buffer.buffer_size or sys.maxsize)
         self._by_key: dict[Any, _Bucket] = {}
         self._by_index: dict[int, _Bucket] = {}
+        self._by_fullness: list[tuple[float, int]] = []
+        """A heap of the buckets' ranks, with outdated ones among them. It stays empty until the buffer is full."""
         self._warned = False
         self.given = given
         self.lineage = Groups(backlog.input, backlog.held_from)
@@ -92,6 +100,8 @@ class _Buckets:
             del bucket.indices[: bucket.batch_size]
             if not bucket.indices:
                 del self._by_key[bucket.key]
+            elif self._by_fullness:
+                self._note_rank(bucket)
             for index in indices:
                 del self._by_index[index]
             batch = backlog.release_all(indices)
@@ -112,10 +122,27 @@ class _Buckets:
             raise blame(error, stage.label, locate(self._backlog.input.trace(), item))  # noqa: B904 - it is chained
         bucket.indices.append(index)
         self._by_index[index] = bucket
+        if self._by_fullness:
+            self._note_rank(bucket)
         return bucket
+
+    def _note_rank(self, bucket: _Bucket) -> None:
+        heappush(self._by_fullness, bucket.rank)
+        if len(self._by_fullness) > 4 * len(self._by_key):
+            self._by_fullness.clear()  # Most are outdated, so it is cheaper to rank afresh when that is next needed.
+
+    def _fullest(self) -> _Bucket:
+        if not (heap := self._by_fullness):
+            heap += sorted(bucket.rank for bucket in self._by_key.values())
+        while True:
+            _, oldest = rank = heappop(heap)
+            if (bucket := self._by_index.get(oldest)) is not None and bucket.rank == rank:
+                return bucket
 
     def _new_bucket(self, key: Any) -> _Bucket:
         size, room = self._stage.batch_size, self._stage.buffer.buffer_size
+        if any(hasattr(part, "requires_grad") for part in (key if isinstance(key, tuple) else (key,))):
+            raise TypeError(f"key_fn gave {key!r:.60}, and no two tensors are one key.\nCall .item() or .tolist().")
         if key != key:
             raise ValueError(f"key_fn gave {key!r}, which is not equal to itself.\nFilter such items out first.")
         if callable(size):
@@ -139,7 +166,7 @@ class _Buckets:
             if not backlog.held:
                 return None
             if backlog.read < deadline:
-                return (aligned and self._drawn_bucket()) or max(self._by_key.values(), key=_fullness)
+                return (aligned and self._drawn_bucket()) or self._fullest()
 
     def _drawn_bucket(self) -> _Bucket | None:
         """Line up the whole batches by key, and draw one with a number that is the same in all lanes.
@@ -160,13 +187,9 @@ class _Buckets:
     def _warn_of_dropping(self, bucket: _Bucket) -> None:
         if not self._warned:
             self._warned = True
-            logging.getLogger("feedline").warning(
+            log.warning(
                 "%s drops items before the end of the data: the key %.60r did not fill a batch within the buffer. "
                 "Raise buffer_size, use fewer keys, or pass drop_last=False.",
                 self._stage.label,
                 bucket.key,
             )
-
-
-def _fullness(bucket: _Bucket) -> tuple[float, int]:
-    return len(bucket.indices) / bucket.batch_size, -bucket.indices[0]
