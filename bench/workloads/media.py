@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import time
+from collections import deque
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,7 @@ import feedline as fl
 from bench.harness import Bench, Race, dataset, workload
 from bench.processes import call_beside
 from feedline.io.media.geometry import random_box
+from feedline.io.media.jpeg import decode_top, size_of
 
 FFMPEG, DALI = Path(sys.prefix, "ffmpeg"), Path(sys.prefix, "dali")
 SCALE, RATIO, BATCH = (0.08, 1.0), (3 / 4, 4 / 3), 32
@@ -47,6 +49,13 @@ def cpu_race(bench, sides, unit, rounds):
         del samples[0]
         bench.value(name, samples, f"{unit}/CPU-s")
     return Race(bench, rates)
+
+
+def warm_up(loader):
+    """A loader starts some workers only once its function has proved slow, which can take several short epochs."""
+    until = time.monotonic() + 2
+    while time.monotonic() < until:
+        deque(loader, maxlen=0)
 
 
 def write_image_folder(folder, pictures, count):
@@ -149,6 +158,19 @@ def with_dali(samples):
     return tally([part.as_array()[:left] for part in pipeline.run()] for left in lefts)
 
 
+def huffman_codes_alone(samples):
+    """A limit: the files at an eighth of their size, down to a crop's last row, with no resizing and no batches.
+
+    That is little more than reading their Huffman codes, which no decoder can pass over to reach a crop.
+    """
+    rng = np.random.default_rng(0)
+    for path, _ in samples:
+        size = size_of(data := Path(path).read_bytes())
+        box = random_box(size, rng, SCALE, RATIO)
+        decode_top(data, size, box.top + box.height - 32, 8, exact=False)  # At that scale it reads 32 rows more.
+    return len(samples), sum(label for _, label in samples)
+
+
 def race_crops(bench, name, pictures, count, at_least, rounds):
     from torch.utils.data import DataLoader
 
@@ -161,6 +183,7 @@ def race_crops(bench, name, pictures, count, at_least, rounds):
     pipe = images.shuffle().random_map(crop_with_feedline, on_error="skip").batch(BATCH).collate()
     logging.getLogger("feedline").setLevel(logging.ERROR)
     with fl.Loader(pipe, workers=2) as loader:
+        warm_up(loader)
         sides = {"feedline": lambda: tally(loader), "DataLoader with Pillow": lambda: tally(peer)}
         good = tuple(sample for sample in samples if os.path.getsize(sample[0]) > 100)
         for peer_name, home, fn, files in ("SPDL", FFMPEG, with_spdl, samples), ("DALI", DALI, with_dali, good):
@@ -170,10 +193,11 @@ def race_crops(bench, name, pictures, count, at_least, rounds):
                 sides[peer_name] = partial(call_beside, home, fn, files)
             else:
                 print(f"  {peer_name} is left out: there is no {home}")
-        race = cpu_race(bench, sides, "images", rounds)
+        race = cpu_race(bench, sides | {"Huffman codes alone": partial(huffman_codes_alone, good)}, "images", rounds)
     race.rate("feedline", "DataLoader with Pillow", at_least=at_least)
     for other in list(sides)[2:]:
         race.rate("feedline", other)
+    race.rate("Huffman codes alone", "DataLoader with Pillow")
 
 
 @workload("Random resized crop to 224 with a flip and skips, from 500x375, 2 workers")
@@ -312,6 +336,7 @@ def audio(bench: Bench) -> None:
     ]
     batches = fl.items(segments).shuffle().bucket_by(lambda segment: segment[2], 8)
     with fl.Loader(batches.map_each(load_segment, on_error="skip").collate(pad=0), workers=2) as loader:
+        warm_up(loader)
         sides = {
             "feedline": lambda: tally_samples(loader),
             "soundfile and soxr": partial(with_soundfile, segments),
@@ -365,6 +390,7 @@ def video(bench: Bench) -> None:
         return tally_pixels(np.stack([clip_with_pyav(*clip) for clip in clips[at : at + 4]]) for at in starts)
 
     with fl.Loader(fl.items(clips).map(load_clip, on_error="skip").batch(4).collate(), workers=2) as loader:
+        warm_up(loader)
         race = cpu_race(bench, {"feedline": lambda: tally_pixels(loader), "PyAV": bare}, "clips", rounds=3)
     race.rate("feedline", "PyAV", at_least=0.9)
 

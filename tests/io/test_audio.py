@@ -1,5 +1,6 @@
 import io
 import socket
+import sys
 
 import numpy as np
 import pytest
@@ -124,3 +125,10 @@ def test_a_damaged_file_is_skipped_and_decode_alone_leaves_audio_as_bytes():
     (sample,) = samples.decode(decoders={"flac": fl.decode_audio}, on_error="skip")
     assert sample["flac"][1] == 22_050
     assert list(samples.decode()) == list(samples)
+
+
+def test_a_missing_extra_is_named_and_is_not_skipped(monkeypatch):
+    files = fl.items([audio_file("flac")])
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    with pytest.raises(ImportError, match=r"feedline\[audio\]"):
+        list(files.map(fl.decode_audio, on_error="skip"))

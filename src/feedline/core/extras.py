@@ -11,6 +11,8 @@ def require(module: str, extra: str, purpose: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name is None or error.name.split(".")[0] != module.split(".")[0]:
             raise
-        raise ImportError(
+        missing = ImportError(
             f"{purpose} needs {module}, which is not installed.\nInstall feedline with its extra: feedline[{extra}]."
-        ) from error
+        )
+        vars(missing)["skippable"] = False  # Under on_error="skip" it would pass for a fault of every item.
+        raise missing from error

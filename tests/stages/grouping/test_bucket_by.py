@@ -34,6 +34,40 @@ def test_a_full_buffer_lets_out_its_fullest_bucket_and_drop_last_says_what_it_dr
     assert "the key 'b' did not fill a batch" in caplog.text
 
 
+@pytest.mark.parametrize("keys", [7, 40, 400])
+def test_the_batches_are_those_of_a_plain_model(keys):
+    def size(key):
+        return 2 + key % 4
+
+    expected, buckets, items = [], {}, keyed(1500, keys)
+
+    def let_out(key=None):
+        fullest = max(buckets, key=lambda key: (len(buckets[key]) / size(key), -buckets[key][0][1]))
+        expected.append(buckets.pop(fullest if key is None else key))
+
+    def let_out_overdue(read):
+        if buckets and read >= (oldest := min(buckets.values(), key=lambda held: held[0][1])[0])[1] + 4 * 12:
+            let_out(oldest[0])
+
+    for key, number in items:
+        buckets.setdefault(key, []).append((key, number))
+        if len(buckets[key]) == size(key):
+            let_out(key)
+        let_out_overdue(number + 1)
+        if sum(map(len, buckets.values())) == 12:
+            let_out()
+    while buckets:
+        let_out()
+    assert list(fl.items(items).bucket_by(first, size, buffer_size=12)) == expected
+
+
+def test_a_tensor_is_refused_as_a_key():
+    import torch
+
+    with pytest.raises(TypeError, match=r"\.item\(\)"):
+        list(fl.items(torch.ones(4)).bucket_by(lambda value: (0, value), 2))
+
+
 def test_a_rank_maps_only_its_own_items():
     spy = Spy()
     list(fl.Loader(fl.items(range(100)).map(spy).bucket_by(lambda n: n % 3, 4), rank=1, world_size=4, uneven="keep"))
