@@ -26,37 +26,37 @@ _END = object()
 
 
 @dataclass
-class _Surroundings:
+class _EnclosingRun:
     """What the datapipes that a user's code iterates need to know of the run that the code is part of."""
 
-    taps: dict[int, _Tap]
+    stand_ins: dict[int, _InputStandIn]
     graph: set[int]
     key: int
     passes: Iterator[int] = field(default_factory=count)
 
 
-_surroundings: ContextVar[_Surroundings | None] = ContextVar("surroundings", default=None)
+_enclosing_run: ContextVar[_EnclosingRun | None] = ContextVar("enclosing_run", default=None)
 
 
-def tap_for(datapipe: object) -> IterDataPipe[Any] | None:
+def stand_in_for(datapipe: object) -> IterDataPipe[Any] | None:
     """The stand-in for an input that a user's code has reached past its attributes, as through a closure."""
-    around = _surroundings.get()
-    return None if around is None else around.taps.get(id(datapipe))
+    enclosing = _enclosing_run.get()
+    return None if enclosing is None else enclosing.stand_ins.get(id(datapipe))
 
 
-def is_spoken_for(datapipe: object) -> bool:
+def is_sharded_by_run(datapipe: object) -> bool:
     """Whether the run that this code is part of has taken over the datapipe's sharding."""
-    around = _surroundings.get()
-    return around is not None and id(datapipe) in around.graph
+    enclosing = _enclosing_run.get()
+    return enclosing is not None and id(datapipe) in enclosing.graph
 
 
 def inherited_seed() -> int | None:
     """The seed for a pass that a user's code starts within a run. Every lane gets the same, and so does a resume."""
-    around = _surroundings.get()
-    return None if around is None else seeds.draw(around.key, next(around.passes)) >> 16
+    enclosing = _enclosing_run.get()
+    return None if enclosing is None else seeds.draw(enclosing.key, next(enclosing.passes)) >> 16
 
 
-class _Tap(IterDataPipe[Any]):
+class _InputStandIn(IterDataPipe[Any]):
     """Takes the place of an input, and reads it from the run."""
 
     def __init__(self, original: IterDataPipe[Any]) -> None:
@@ -121,32 +121,34 @@ class _Custom(Stage):
             return self.over(*map(part, self.sources))
         return part.after(self)
 
-    def _instance(self, ctx: Context) -> tuple[Any, list[_Tap]]:
-        """An object for one reader at a time, which lives as long as the loader, and the taps that it reads."""
+    def _instance(self, ctx: Context) -> tuple[Any, list[_InputStandIn]]:
+        """An object for one reader at a time, which lives as long as the loader, and the stand-ins for its inputs."""
         if not self.held and next(ctx.run.resources.get(self, count)) == 0:
             return self.datapipe, []
-        twin, taps = copy.copy(self.datapipe), [_Tap(held) for held in self.held]
+        twin, stand_ins = copy.copy(self.datapipe), [_InputStandIn(held) for held in self.held]
         for name, value in vars(twin).items():
             if isinstance(value, list | dict | set | deque):
                 vars(twin)[name] = copy.copy(value)
-        rewire(twin, {id(held): tap for held, tap in zip(self.held, taps, strict=True)})
-        return twin, taps
+        rewire(twin, {id(held): stand_in for held, stand_in in zip(self.held, stand_ins, strict=True)})
+        return twin, stand_ins
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        idle: list[tuple[Any, list[_Tap]]] = ctx.run.resources.get((self, ctx.lane), list)
-        instance, taps = idle.pop() if idle else self._instance(ctx)
-        ctx.on_close(lambda: idle.append((instance, taps)))
+        idle: list[tuple[Any, list[_InputStandIn]]] = ctx.run.resources.get((self, ctx.lane), list)
+        instance, stand_ins = idle.pop() if idle else self._instance(ctx)
+        ctx.on_close(lambda: idle.append((instance, stand_ins)))
         inner = {stage for source in self.sources for stage in walk(source) if stage is not source}
-        for tap, source in zip(taps, self.sources, strict=True):
+        for stand_in, source in zip(stand_ins, self.sources, strict=True):
             # A fork must know all its readers from the start, and none that will never read.
-            tap._read = _Passes(ctx, source, None if source in inner else ctx.open(source))
+            stand_in._read = _Passes(ctx, source, None if source in inner else ctx.open(source))
         graph = {id(each) for each in reachable([self.datapipe], streams_read_by)}
-        around = _Surroundings({id(held): tap for held, tap in zip(self.held, taps, strict=True)}, graph, ctx.key())
-        return Cursor(self._items(ctx, instance, around))
+        enclosing = _EnclosingRun(
+            {id(held): stand_in for held, stand_in in zip(self.held, stand_ins, strict=True)}, graph, ctx.key()
+        )
+        return Cursor(self._items(ctx, instance, enclosing))
 
-    def _items(self, ctx: Context, instance: Any, around: _Surroundings) -> Iterator[Any]:
+    def _items(self, ctx: Context, instance: Any, enclosing: _EnclosingRun) -> Iterator[Any]:
         context = copy_context()
-        context.run(_surroundings.set, around)
+        context.run(_enclosing_run.set, enclosing)
         whole = ctx.share == WHOLE and not self.shards_itself
 
         def in_context(*call: Any) -> Callable[[], Any]:
@@ -156,7 +158,7 @@ class _Custom(Stage):
         if self.shards_itself:
             instance.apply_sharding(ctx.share.lanes, ctx.share.lane)
         if hasattr(type(instance), "set_seed"):
-            instance.set_seed(around.key >> 1)
+            instance.set_seed(enclosing.key >> 1)
         instance.reset()
         iterator = in_context(own_iter(instance), instance)()
         step, wraps = in_context(next, iterator, _END), None

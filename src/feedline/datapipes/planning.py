@@ -11,7 +11,7 @@ from feedline.core import checks
 from feedline.core.stage import Length, Share, Stage, walk
 from feedline.datapipes import pytorch
 from feedline.datapipes.base import IterDataPipe, MapDataPipe, T_co, own_iter
-from feedline.datapipes.custom import custom_stage, inherited_seed, tap_for
+from feedline.datapipes.custom import custom_stage, inherited_seed, stand_in_for
 from feedline.datapipes.graph import reachable, streams_read_by
 from feedline.datapipes.stages import Reseeded
 from feedline.pipe import Pipe
@@ -125,11 +125,11 @@ class Planner:
 
     def _pipe(self, source: Input) -> Pipe[Any]:
         if not isinstance(source, IterDataPipe):
-            return Pipe(_StandIn(source)) if self.purpose == "check" else items(in_agreed_order(source))
-        if (tap := tap_for(source)) is not None:
-            return items(partial(iter, tap))
+            return Pipe(_LengthOnly(source)) if self.purpose == "check" else items(in_agreed_order(source))
+        if (stand_in := stand_in_for(source)) is not None:
+            return items(partial(iter, stand_in))
         if self.purpose == "check" and not _inputs(source):
-            return Pipe(_StandIn(source))
+            return Pipe(_LengthOnly(source))
         if isinstance(source, Planned) and is_built_in(source):
             return source._plan(self)
         if own_iter(source) is None:
@@ -172,7 +172,7 @@ class Outline(Planner):
     def __call__(self, source: Input) -> Pipe[Any]:
         if not (hasattr(type(source), "__iter__") or hasattr(type(source), "__getitem__")):
             raise TypeError(f"Expected a datapipe or another iterable, and got {source!r:.60}.")
-        return Pipe(_StandIn(source))
+        return Pipe(_LengthOnly(source))
 
     def inline(self, source: Input) -> bool:
         return False
@@ -214,7 +214,7 @@ class _Iterating:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _StandIn(Stage):
+class _LengthOnly(Stage):
     source: Any
 
     @cached_property

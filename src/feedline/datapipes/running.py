@@ -9,7 +9,7 @@ from feedline.core import seeds
 from feedline.core.stage import WHOLE, Share
 from feedline.datapipes import pytorch
 from feedline.datapipes.base import own_iter
-from feedline.datapipes.custom import is_spoken_for, tap_for
+from feedline.datapipes.custom import is_sharded_by_run, stand_in_for
 from feedline.datapipes.graph import reachable, streams_read_by
 from feedline.datapipes.iter.sharding import ShardingFilter
 from feedline.datapipes.planning import Input, Planned, Planner, Random
@@ -20,7 +20,9 @@ from feedline.pipe import Pipe
 def applied_share(datapipe: Input) -> Share:
     """The part that `apply_sharding` has asked for."""
     graph = reachable([datapipe], streams_read_by)
-    shares = {each.share for each in graph if isinstance(each, ShardingFilter) and not is_spoken_for(each)} - {WHOLE}
+    shares = {each.share for each in graph if isinstance(each, ShardingFilter) and not is_sharded_by_run(each)} - {
+        WHOLE
+    }
     if len(shares) > 1:
         raise ValueError(
             "The sharding filters of this datapipe were given different shards.\n"
@@ -54,8 +56,8 @@ def traversal_step(datapipe: Input) -> Any:
 
 
 def iterate(datapipe: Input) -> Iterator[Any]:
-    if (tap := tap_for(datapipe)) is not None:
-        return iter(tap)
+    if (stand_in := stand_in_for(datapipe)) is not None:
+        return iter(stand_in)
     share, worker = applied_share(datapipe), pytorch.worker_serving(datapipe)
     if share == WHOLE and worker is not None and not _sharded_by_torch(datapipe, worker):
         share = Share(worker.id, worker.num_workers)
