@@ -207,6 +207,17 @@ def test_a_sampler_that_is_known_only_through_its_state_resumes(side, kind, size
         assert list(resumed) == list(batches)
 
 
+def test_a_drawn_order_is_restored_even_if_another_starts_with_the_same_index():
+    class StartsAtZero:
+        def __iter__(self):
+            return Iterator([0, *random.SystemRandom().sample(range(1, 30), 29)])
+
+    stopped, resumed = (ours.StatefulDataLoader(range(30), None, sampler=StartsAtZero()) for _ in range(2))
+    next(indices := iter(stopped))
+    resumed.load_state_dict(json.loads(json.dumps(stopped.state_dict())))
+    assert list(resumed) == list(indices)
+
+
 def add_worker(worker):
     get_worker_info().dataset[0] = -1
 

@@ -17,7 +17,15 @@ from feedline.core.errors import StateError
 from feedline.core.marks import Deferred
 from feedline.core.stage import Stage
 from feedline.core.stream import Cursor
-from feedline.stages.sources.own_state import NO_STATE, has_state, iterate_from, load_state, state_of, stepping
+from feedline.stages.sources.own_state import (
+    NO_STATE,
+    has_state,
+    iterate_from,
+    load_state,
+    same_state,
+    state_of,
+    stepping,
+)
 from feedline.torch.randomness import OwnGenerators, seed_each
 
 
@@ -140,7 +148,8 @@ class Sampled(Stage):
 class _Sampling:
     def __init__(self, stage: Sampled, epoch: int) -> None:
         self._sampler = stage.sampler
-        self._generators = OwnGenerators(lambda: seed_each(stage.seeds, "sampler", epoch))
+        self._new_generators = lambda: OwnGenerators(lambda: seed_each(stage.seeds, "sampler", epoch))
+        self._generators = self._new_generators()
         self._indices = self._begin()
         self._read = 0
         self._last: Any = None
@@ -189,10 +198,13 @@ class _Sampling:
     def replay(self, read: int, last: int, after_first: dict[str, Any] | None) -> None:
         # All ranks of a DistributedSampler stand at the same count, so one rank's state serves the others too.
         by_rank = any(isinstance(part, DistributedSampler) for part in _nested(self._sampler))
-        if self.skip(read) == read and (by_rank or _digest(self._last) == last):
+        # The last indices alone might be equal by chance, so the states have to repeat too.
+        arrived = self.skip(read) == read and (by_rank or _digest(self._last) == last)
+        if arrived and (by_rank or not after_first or same_state(self._after_first, after_first)):
             return
         if after_first:
             # The order was drawn when the pass began, from something that we do not see, and then kept in the state.
+            self._generators = self._new_generators()
             with self._generators.in_use():
                 self._indices, _ = self._iterate(after_first)
             self._read, self._after_first = 1, after_first

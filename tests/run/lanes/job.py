@@ -37,7 +37,8 @@ def _run_rank(function, rank, world_size, listener, folder):
         with open(folder / f"rank-{rank}.jsonl", "a") as file:
             print(json.dumps([name, value]), file=file)
 
-    own = {"master_listen_fd": listener.fileno()} if rank == 0 else {}
+    # In torch 2.5, the store that is built on libuv does not take a socket.
+    own = {"master_listen_fd": listener.fileno(), "use_libuv": False} if rank == 0 else {}
     store = dist.TCPStore("127.0.0.1", listener.getsockname()[1], world_size, rank == 0, **own)
     listener.detach()
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
