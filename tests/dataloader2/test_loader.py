@@ -94,6 +94,7 @@ def note(name):
     return call
 
 
+@pytest.mark.slow
 def test_the_worker_functions_change_the_graph_and_run_in_each_worker(monkeypatch):
     for name in ("INIT", "RESET"):
         monkeypatch.setenv(name, "")
@@ -175,6 +176,7 @@ def seed_random(datapipe, worker, seed_generator):
     return datapipe
 
 
+@pytest.mark.slow
 def test_only_the_generator_that_a_reset_function_seeds_repeats_in_every_epoch():
     before = random.getstate()
     with on_workers(drawing(), 2, worker_reset_fn=seed_random) as loader:

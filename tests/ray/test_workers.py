@@ -22,6 +22,7 @@ def on_ray(folder, *scenarios):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_actors_give_the_local_stream_and_state_and_a_lost_one_is_replaced(tmp_path):
     report = on_ray(tmp_path, "same_stream", "lost_actor")
     assert report["before_init"][1] == "WorkerError" and "ray.init()" in report["before_init"][2]

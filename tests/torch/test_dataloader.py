@@ -266,6 +266,7 @@ def test_workers_that_are_not_persistent_see_changes_to_the_dataset_and_then_end
 
 
 @pytest.mark.parametrize("base", [Augmented, Sharded])
+@pytest.mark.slow
 def test_a_killed_worker_leaves_the_stream_unchanged(base, tmp_path):
     def collate(samples):
         if any(sample[0] == 4 for sample in samples) and not (tmp_path / "died").exists():
