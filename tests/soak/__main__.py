@@ -2,7 +2,8 @@
 
 The first half of the time goes to short-lived trainers, each resumed with another number of workers. The second goes to
 one trainer, whose memory, descriptors and shared memory must stay flat. Linux only, since it reads /proc.
-Before that, random plans that branch and join are checked for half as long again.
+Before that, random plans that branch and join are checked for half as long again, and so are the parsers and states.
+Then each limit on files is passed once, at its real size.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import psutil
 import feedline as fl
 from tests.io.remote.conftest import Server
 from tests.model.__main__ import search
-from tests.soak import trainer
+from tests.soak import limits, trainer
 
 SHARDS = "{00..11}.tar"
 HANG_SECONDS = 60
@@ -160,6 +161,9 @@ def main():
         parser.error("--seconds must be 20 or more")
 
     assert not search(options.seconds / 2, 1000 + options.seed * 10**6), "Some random plans failed."
+    fuzz = ["-m", "tests.io.fuzz", "--seconds", str(options.seconds / 2), "--first", str(1000 + options.seed * 10**6)]
+    assert not subprocess.run([sys.executable, *fuzz]).returncode, "Some generated files were misread."
+    assert all(list(map(limits.passes, limits.CASES))), "Some limits did not hold."
     rng, half, start = random.Random(options.seed), options.seconds / 2, time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         soak, workers = Soak(Path(folder), server, rng, options.pace), 0

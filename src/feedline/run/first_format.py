@@ -6,11 +6,13 @@ of another type, or one that contradicts its neighbours, raises `ValueError`. A 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
 _MOST = 2**53
+_MIX = re.compile(r"(^|/)mix#\d+( in [^/]*)?$")
 
 _MARKS = [
     {"backlog": dict, "scale": int},
@@ -53,10 +55,11 @@ def check_first_format(state: Mapping[str, Any]) -> None:
     if position is not None and "uneven" in layout:
         _check_turn(position, layout)
     for named in state["journals"].values():
-        for entries in named.values():
+        for name, entries in named.items():
             for *moment, last in entries:
                 weights = last.values() if isinstance(last, dict) else ()
                 _require(all(map(_is_count, moment if weights else [*moment, last])), "a journal's entry")
+                _require(weights or not _MIX.search(name), "a mix's weights")
                 _require(all(type(weight) in (int, float) and weight >= 0 for weight in weights), "a weight")
 
 

@@ -185,6 +185,7 @@ def test_workers_that_are_killed_in_mid_call_leave_no_file(tmp_path):
         return n
 
     with fl.Loader(fl.items(range(2)).cached_map(stuck, tmp_path / "cache"), workers=2) as loader:
-        assert next(iter(loader)) == 0
+        run = iter(loader)
+        assert next(run) == 0
         assert entered.read_text()
     assert [path.suffix for path in (tmp_path / "cache").rglob("*") if path.is_file()] == [".entry"]

@@ -209,3 +209,20 @@ def test_a_reader_of_text_says_that_it_leaves_partitions_out(put, caplog):
     folder = Path(put("table/label=3/part-0.json", '{"x": 1}')).parents[1]
     assert list(fl.read_jsonl(folder)) == [{"x": 1}]
     assert "like partitions, by label" in caplog.text
+
+
+def test_a_row_that_repeats_a_value_past_the_limit_is_refused_before_it_is_decoded(tmp_path):
+    def read(indices):
+        column = pyarrow.ListArray.from_arrays([0, len(indices)], repeated(["a", "b" * 2**22], indices))
+        return list(fl.read_parquet(write(tmp_path, {"x": column}, store_schema=False)))
+
+    assert read([1] + [0] * 999) == [{"x": ["b" * 2**22] + ["a"] * 999}]
+    with pytest.raises(fl.DataError, match="row group 0: the record is larger than max_record_bytes"):
+        read([1] * 1000)
+
+
+def test_a_row_of_more_values_than_python_could_hold_costs_only_itself(tmp_path):
+    table = pyarrow.table({"x": pyarrow.ListArray.from_arrays([0, 1, 2**30, 2**30 + 2], pyarrow.nulls(2**30 + 2))})
+    with pyarrow.ipc.new_stream(tmp_path / "a", table.schema) as writer:
+        writer.write_table(table)
+    assert list(fl.read_arrow(tmp_path / "a", on_error="skip")) == [{"x": [None]}, {"x": [None, None]}]

@@ -67,3 +67,9 @@ def test_members_that_stand_apart_are_reported_by_each_indexed_pipe_and_across_l
         caplog.clear()
         read()
         assert "sample 0 do not stand together" in caplog.text
+
+
+@pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
+def test_a_download_is_extracted_without_them(put, tmp_path, pack):
+    paths = fl.download(f"file://{put('a', pack(MEMBERS))}", tmp_path / "out", extract=True, progress=False)
+    assert list(fl.read_json(paths)) == [1, 2, 3]

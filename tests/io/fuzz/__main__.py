@@ -12,10 +12,11 @@ import signal
 import sys
 import time
 import traceback
+import warnings
 from itertools import count, islice
 from pathlib import Path
 
-from tests.io.fuzz import archives, braces, tables, texts
+from tests.io.fuzz import archives, braces, states, tables, texts, token_files
 
 CHECKS = {
     check.__name__: check
@@ -28,6 +29,13 @@ CHECKS = {
         tables.csv_text,
         tables.csv_layout,
         braces.braces,
+        token_files.megatron,
+        token_files.npy,
+        token_files.mds,
+        token_files.arrow,
+        token_files.parquet,
+        states.state,
+        states.released_state,
     )
 }
 CPU_SECONDS_FOR_A_CASE = 5
@@ -54,6 +62,9 @@ def main():
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     signal.signal(signal.SIGVTALRM, out_of_time)
+    warnings.simplefilter("ignore")
+    for name in options.only:  # Libraries load, and reserve their address space, before the caps apply.
+        CHECKS[name](random.Random(0))
     cap_memory()
     deadline, done, failures = time.monotonic() + options.seconds, 0, 0
     for number in islice(count(options.first), options.cases):

@@ -2,19 +2,17 @@
 
 import io
 import struct
-import sys
 import tarfile
 from unittest import mock
+
+from google.protobuf.message import DecodeError
+from tfrecord import example_pb2
 
 from feedline.io.formats.member_names import member_path
 from feedline.io.formats.tar import Tar, WebDataset
 from feedline.io.formats.tfrecord import TFRecord
 from tests.io.fuzz.reading import NAME, damaged, is_prefix, read
 from tests.io.sample_files import tfrecord_bytes
-
-sys.modules.setdefault("torch", None)  # The package would import it, for seconds, and does not need it.
-from google.protobuf.message import DecodeError  # noqa: E402
-from tfrecord import example_pb2  # noqa: E402
 
 _HEADER_FIELDS = [(0, 100), (124, 136), (156, 157), (257, 265), (345, 500)]
 _small_blocks = mock.patch("feedline.io.formats.format.BLOCK_BYTES", 1500)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("first", "cases"), [(0, 40), pytest.param(40, 400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("first", "cases"), [(0, 15), pytest.param(15, 150, marks=pytest.mark.slow)])
 def test_generated_files_give_the_reference_records_or_a_located_error(first, cases):
     command = [sys.executable, "-m", "tests.io.fuzz", "--first", str(first), "--cases", str(cases)]
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)

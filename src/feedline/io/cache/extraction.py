@@ -1,6 +1,5 @@
 """Unpacking an archive into a draft. Members stream through, so they may be larger than memory."""
 
-import logging
 import lzma
 import posixpath
 import tarfile
@@ -11,14 +10,14 @@ from functools import partial
 from typing import IO, Any
 
 from feedline.core.errors import DataError
+from feedline.core.terminal import log
 from feedline.io.cache.entry import Draft
 from feedline.io.compression import MAGIC_BYTES, compression_of
+from feedline.io.formats.member_names import is_side_file
 from feedline.io.source import Source
 
 _CHUNK = 1 << 20
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
-
-_log = logging.getLogger("feedline")
 
 
 def extract(archive: str, target: str, draft: Draft) -> bool:
@@ -62,7 +61,7 @@ def _unzip(source: Source, target: str, draft: Draft) -> None:
     with zipfile.ZipFile(source.stream) as archive:
         for entry in archive.infolist():
             name = entry.filename.replace("\\", "/")
-            if not name.endswith("/") and not name.startswith("__MACOSX/"):
+            if not name.endswith("/") and not is_side_file(name):
                 with archive.open(entry) as member:
                     draft.add(_below(target, name), _chunks(member))
 
@@ -72,6 +71,8 @@ def _untar(source: Source, target: str, draft: Draft) -> None:
     links = []
     with tarfile.open(fileobj=source.stream, mode="r|", tarinfo=_strict_headers(), ignore_zeros=True) as archive:
         for member in archive:
+            if is_side_file(member.name):
+                continue
             if member.isfile() and (stream := archive.extractfile(member)):
                 draft.add(_below(target, member.name), _chunks(stream))
             elif not member.isdir():
@@ -84,7 +85,7 @@ def _untar(source: Source, target: str, draft: Draft) -> None:
                 if (path := _below(target, link.name)) != f"{target}/{name}":
                     draft.add(path, _chunks(copied))
         else:
-            _log.warning("%s: left out %s, which is neither a file nor a link to one.", source.name, link.name)
+            log.warning("%s: left out %s, which is neither a file nor a link to one.", source.name, link.name)
 
 
 def _strict_headers() -> type[tarfile.TarInfo]:

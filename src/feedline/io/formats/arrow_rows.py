@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from feedline.core.errors import DataError
+from feedline.io.formats.arrow_sizes import growth
+from feedline.io.formats.format import MAX_MEMBER_BYTES
 from feedline.io.source import NEXT_RECORD, Source
 
 Reshape = Callable[[Any], Any]
@@ -29,10 +31,16 @@ def rows(batch: Any, source: Source, first_row: int, limit: int) -> list[dict[st
     ]
 
 
-def oversized_rows(batch: Any, limit: int) -> set[int]:
-    if batch.get_total_buffer_size() <= limit:
+def oversized_rows(batch: Any, limit: int, *, in_python: bool = True) -> set[int]:
+    """The rows that are over the limit as Arrow holds them, or that would grow to far more as Python values."""
+
+    def grows(part: Any) -> bool:
+        return in_python and growth(part) > max(limit, MAX_MEMBER_BYTES)
+
+    if batch.get_total_buffer_size() <= limit and not grows(batch):
         return set()
-    return {index for index in range(batch.num_rows) if batch.slice(index, 1).nbytes > limit}
+    each = (batch.slice(index, 1) for index in range(batch.num_rows))
+    return {index for index, row in enumerate(each) if row.nbytes > limit or grows(row)}
 
 
 def _to_python(batch: Any) -> list[Any]:

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO, Self
 from feedline.core.errors import DataError
 from feedline.core.extras import require
 from feedline.io.formats.arrow_rows import oversized_rows, rows
-from feedline.io.formats.format import Block, FilePosition, Format
+from feedline.io.formats.arrow_sizes import growth
+from feedline.io.formats.format import MAX_MEMBER_BYTES, Block, FilePosition, Format
 from feedline.io.formats.parquet_sizes import MOST_ROWS, SAFE_BYTES, row_bytes
 from feedline.io.formats.partitions import Partitions, find_partitions
 from feedline.io.listing import Listing
@@ -72,7 +73,7 @@ class Parquet(Format):
     def _block(self, source: Source, batch: Any, first: int) -> Block:
         limit = self.max_record_bytes
         items: list[Any] = [batch] if self.batch_size else rows(batch, source, first, limit)
-        if self.batch_size and (large := oversized_rows(batch, limit)):
+        if self.batch_size and (large := oversized_rows(batch, limit, in_python=False)):
             items = [source.too_large(f"row {first + max(large) + 1:,}", limit)]
         return Block((first, 0), items, "row", (first + 1).__add__, DataError in map(type, items))
 
@@ -123,14 +124,30 @@ class OpenParquet:
 
     def _decode(self, number: int) -> Iterator[Any]:
         limit, wanted = self._format.max_record_bytes, self._format.batch_size
-        average, repeated = row_bytes(self._stream, self.file, number, self._stored_columns)
+        average, repeated, usually_repeated, repeating = row_bytes(
+            self._stream, self.file, number, self._stored_columns
+        )
         if average > 2 * limit + 1024 * max(1, self.file.metadata.num_columns):
             raise self._source.too_large(f"row group {number}", limit)
-        size = max(1, min(MOST_ROWS, _BATCH_BYTES // average, SAFE_BYTES // max(1, repeated)))
+        if repeated > max(limit, MAX_MEMBER_BYTES):
+            return self._measured_rows(number, repeating)
+        size = max(1, min(MOST_ROWS, _BATCH_BYTES // max(average, usually_repeated), SAFE_BYTES // max(1, repeated)))
         if wanted and wanted * (average + repeated) <= max(limit, SAFE_BYTES):
             size = wanted
         pieces = self.file.iter_batches(size, row_groups=[number], columns=self._stored_columns, use_threads=False)
         return pieces if wanted in (None, size) else self._joined(pieces, number)
+
+    def _measured_rows(self, number: int, repeating: tuple[int, ...]) -> Iterator[Any]:
+        """Where repeats could take a single row past the limit, read each row with its dictionary first."""
+        import pyarrow.parquet
+
+        file, columns, limit = self.file, self._stored_columns, self._format.max_record_bytes
+        packed = pyarrow.parquet.ParquetFile(self._stream, metadata=file.metadata, read_dictionary=repeating)
+        for row in packed.iter_batches(1, row_groups=[number], columns=columns, use_threads=False):
+            if growth(row) > max(limit, MAX_MEMBER_BYTES):
+                raise self._source.too_large(f"row group {number}", limit)
+        pieces = file.iter_batches(1, row_groups=[number], columns=columns, use_threads=False)
+        return self._joined(pieces, number) if self._format.batch_size else pieces
 
     def _joined(self, pieces: Iterator[Any], number: int) -> Iterator[Any]:
         """Make batches of `batch_size` from small pieces, so that one that is too large is noticed in time."""

@@ -7,6 +7,8 @@ equal numbers is stored as one, so a file of 400 bytes can hold 20 GB.
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from feedline.io.formats.arrow_sizes import string_lengths
+
 SAFE_BYTES = 1 << 24
 """A batch that decodes to no more than this needs no further care."""
 MOST_ROWS = 1024
@@ -21,6 +23,15 @@ class RowBytes(NamedTuple):
     """Without the strings that are stored once and used again."""
     repeated: int
     """The most that such strings add to a row."""
+    usually_repeated: int = 0
+    """What they add if all are used equally often."""
+    repeating: tuple[int, ...] = ()
+    """The indices of the columns that have such strings."""
+
+
+class _Lengths(NamedTuple):
+    longest: int
+    mean: int
 
 
 def row_bytes(stream: BinaryIO, file: Any, number: int, columns: list[str] | None) -> RowBytes:
@@ -33,38 +44,40 @@ def row_bytes(stream: BinaryIO, file: Any, number: int, columns: list[str] | Non
         return RowBytes(1, 0)
     # `group.column` aborts the process on metadata that is encrypted or unsound. Reading no rows raises instead.
     next(file.reader.iter_batches(0, [number], chosen, use_threads=False), None)
-    total = repeated = 0
+    total = usual = 0
+    repeated: dict[int, int] = {}
     for index in chosen:
         chunk = group.column(index)
         width = file.schema.column(index).length if chunk.physical_type == "FIXED_LEN_BYTE_ARRAY" else 0
         total += max(chunk.total_uncompressed_size, chunk.num_values * max(width, _VALUE_BYTES))
         if chunk.physical_type == "BYTE_ARRAY":
             values_in_a_row = -(-chunk.num_values // group.num_rows)
-            repeated += values_in_a_row * _longest_repeated(stream, file, number, index, values_in_a_row)
-    return RowBytes(max(1, total // group.num_rows), repeated)
+            if (lengths := _repeated(stream, file, number, index, values_in_a_row)) is not None:
+                repeated[index] = values_in_a_row * lengths.longest
+                usual += values_in_a_row * lengths.mean
+    return RowBytes(max(1, total // group.num_rows), sum(repeated.values()), usual, tuple(repeated))
 
 
-def _longest_repeated(stream: BinaryIO, file: Any, number: int, index: int, values_in_a_row: int) -> int:
-    """The length of the longest string that may repeat in a column, or 0 if repeats cannot add up to much."""
+def _repeated(stream: BinaryIO, file: Any, number: int, index: int, values_in_a_row: int) -> _Lengths | None:
+    """The lengths of the strings that may repeat in a column, or None if repeats cannot add up to much."""
     chunk = file.metadata.row_group(number).column(index)
     in_a_batch = min(chunk.num_values, MOST_ROWS * values_in_a_row)
     if in_a_batch * chunk.total_uncompressed_size <= SAFE_BYTES:
-        return 0
+        return None
     if "DELTA_BYTE_ARRAY" in chunk.encodings:
         # Each value may repeat the start of the one before. There is no dictionary to look at, so the first stands in.
-        return _longest_at_start(stream, file, number, index, as_dictionary=False) or 0
+        return _at_start(stream, file, number, index, as_dictionary=False)
     if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
-        return 0
+        return None
     start = chunk.dictionary_page_offset or chunk.data_page_offset
     page_bytes, entries = _dictionary_page(stream, start) or (chunk.total_uncompressed_size, 0)
     if min(in_a_batch, chunk.num_values - entries) * page_bytes <= SAFE_BYTES:
-        return 0
-    return _longest_at_start(stream, file, number, index, as_dictionary=True) or page_bytes
+        return None
+    return _at_start(stream, file, number, index, as_dictionary=True) or _Lengths(page_bytes, 0)
 
 
-def _longest_at_start(stream: BinaryIO, file: Any, number: int, index: int, *, as_dictionary: bool) -> int | None:
+def _at_start(stream: BinaryIO, file: Any, number: int, index: int, *, as_dictionary: bool) -> _Lengths | None:
     """Read one row of a column. As a dictionary, that brings along every value of the dictionary page."""
-    import pyarrow.compute
     import pyarrow.parquet
 
     dictionaries = [index] if as_dictionary else None
@@ -76,11 +89,10 @@ def _longest_at_start(stream: BinaryIO, file: Any, number: int, index: int, *, a
             values = getattr(values, "storage", values)
             if values.type.num_fields:
                 values = values.field(0) if pyarrow.types.is_struct(values.type) else values.values
-        lengths = pyarrow.compute.binary_length(values.dictionary if as_dictionary else values)
-    except (pyarrow.ArrowException, AttributeError, StopIteration):
+        lengths = string_lengths(values.dictionary if as_dictionary else values)
+        return _Lengths(int(lengths.max()), int(lengths.mean()))
+    except (pyarrow.ArrowException, AttributeError, StopIteration, ValueError):
         return None  # If it is damage, the reading proper reports it.
-    longest: int | None = pyarrow.compute.max(lengths).as_py()
-    return longest
 
 
 def _dictionary_page(stream: BinaryIO, offset: int) -> tuple[int, int] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import pickle
 import struct
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.extras import require
+from feedline.io.formats import json_values
 
 Decode = Callable[[bytes], Any]
 
@@ -127,6 +127,6 @@ _PLAIN: dict[str, Decode] = {
     "str_int": int,
     "str_float": float,
     "str_decimal": lambda data: Decimal(data.decode()),
-    "json": lambda data: json.loads(data.decode()),
+    "json": lambda data: json_values.parse(data.decode()),
     "pkl": pickle.loads,
 }

@@ -80,7 +80,7 @@ class Inputs:
             self.streams = [ctx.open(source, share=share) for source, share in parts]
         else:
             pairs = zip(parts, mark, strict=True)
-            self.streams = [at and ctx.open(source, at, share=share) for (source, share), at in pairs]
+            self.streams = [None if at is None else ctx.open(source, at, share=share) for (source, share), at in pairs]
 
     def finish(self, index: int) -> None:
         stream, self.streams[index] = self.streams[index], None

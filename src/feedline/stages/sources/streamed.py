@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from feedline.core import seeds
 from feedline.core.context import Context
-from feedline.core.errors import FeedlineError
+from feedline.core.errors import FeedlineError, StateError
 from feedline.core.stage import Length, Share, Stage, Trait, function_name
 from feedline.core.stream import Cursor, drain
 from feedline.stages.sources.history import History, read_already
@@ -80,7 +80,15 @@ class _Reading:
         data = self._data
         if hasattr(data, "set_epoch"):
             data.set_epoch(epoch_number(ctx))
-        iterator = iterate_from(data, saved.state if saved.at else NO_STATE)
+        try:
+            iterator = iterate_from(data, saved.state if saved.at else NO_STATE)
+        except (LookupError, TypeError) as error:
+            if not saved.at:
+                raise
+            raise StateError(
+                f"{stage.label} cannot load the state that it saved ({type(error).__name__}: {error}).\n"
+                "Load the checkpoint whole, into the kind of source that it was saved from."
+            ) from error
         if not has_state(data):
             stage.history.check_reuse(stage, iterator, ctx)
         if iterator is not data:
