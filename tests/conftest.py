@@ -13,3 +13,10 @@ settings.load_profile("repeatable")
 def samples():
     """The folder of files that earlier releases wrote, and that every later one must open."""
     return Path(__file__).parent / "samples"
+
+
+@pytest.fixture
+def simulated_time(monkeypatch):
+    from tests import clock
+
+    clock.install(monkeypatch)

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 SCRIPT = """
-import time
 import feedline as fl
+from tests.clock import work
 
 def fetch(n):
-    time.sleep(0.02)
+    work()
 
 def pipe():
     print("building")
@@ -20,7 +20,7 @@ loader = fl.Loader(fl.items([1, 0]).map(lambda n: 1 / n))
 
 
 @pytest.fixture(autouse=True)
-def script(cli):
+def script(cli, simulated_time):
     Path("jobs").mkdir()
     Path("jobs/slow_job.py").write_text(SCRIPT)
     yield

@@ -150,3 +150,11 @@ def test_drawing_does_not_add_up_a_len_fn():
 
 def test_a_cache_block_is_drawn_before_it_is_closed_too():
     assert [label for label, _ in boxes(fl.items("a").on_disk_cache(str))] == ["items(str)", "on_disk_cache(str)"]
+
+
+def test_it_says_when_more_lanes_would_use_more_workers():
+    pipe = fl.items(range(100)).shuffle(buffer_size=5).map(lambda n: [n]).pack(4)
+    one, four = (fl.Loader(pipe, workers=4, lanes=lanes).explain() for lanes in (1, 4))
+    assert "Each lane runs in a worker, up to and including pack(4)." in four
+    assert "lanes=4" in one
+    assert "lanes=4" not in four

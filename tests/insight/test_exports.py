@@ -36,7 +36,7 @@ def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     (folder / "<b>.txt").write_text("line\n" * 20)
     pipe = fl.read_lines(folder).async_map(fetch).shuffle(buffer_size=4).map(decode).map(lambda n: hostile(n))
-    return fl.profile(fl.Loader(pipe.threadpool_map(hostile, max_workers=1), workers=1))
+    return fl.profile(fl.Loader(pipe.threadpool_map(hostile, max_workers=1), workers=1), items=100)
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,8 @@ import feedline as fl
 from tests.insight.test_explain import boxes, column, rows
 from tests.insight.test_profile import by_label, numbers, quick, slow
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 
 def diamond(prefetch=False):
     left, right = numbers().map(slow).fork(2, buffer_size=50)

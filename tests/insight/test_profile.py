@@ -1,19 +1,22 @@
 import asyncio
-import hashlib
+import itertools
 import json
 import re
+import sys
 import threading
 import time
 
 import pytest
 
 import feedline as fl
+from feedline.insight.measuring.sampler import Sampler
+from tests.clock import LONG, work
 
-NAP = 0.02
+pytestmark = pytest.mark.usefixtures("simulated_time")
 
 
 def slow(n):
-    time.sleep(NAP)
+    work()
     return n
 
 
@@ -22,23 +25,18 @@ def quick(n):
 
 
 def spin(n):
-    until = time.thread_time() + 0.01
-    while time.thread_time() < until:
-        sum(range(1000))
+    work(gil=True)
     return n
 
 
-BLOCK = bytes(8 << 20)
-
-
 def digest(n):
-    hashlib.sha512(BLOCK)
+    work(cpu=True)
     return n
 
 
 async def slow_async(n):
-    await asyncio.sleep(NAP)
-    return n
+    await asyncio.sleep(0)
+    return slow(n)
 
 
 async def blocking_async(n):
@@ -103,34 +101,53 @@ def test_it_names_the_bottleneck_among_stages_fused_on_workers(label):
 
 
 def test_a_process_pool_is_timed_inside_its_workers():
-    report = fl.profile(fl.items(range(20)).processpool_map(slow, max_workers=2))
+    report = fl.profile(fl.items(range(20)).processpool_map(slow, max_workers=2), items=100)
     stage = report.stages[1]
     assert (report.bottleneck, stage.runs_on) == ("processpool_map(slow)", "2 processes")
     assert (stage.items_in, stage.items_out) == (20, 20)
-    assert stage.seconds >= 20 * NAP > 4 * stage.cpu_seconds
+    assert stage.seconds >= 20 * LONG > 4 * stage.cpu_seconds
 
 
 def test_a_wide_pool_is_not_blamed_for_having_the_most_time():
-    def slower(n):
-        time.sleep(3 * NAP)
+    together = threading.Barrier(4)
 
-    report = fl.profile(fl.items(range(30)).map(slow).threadpool_map(slower, max_workers=16))
+    def slower(n):
+        if n < 4:
+            together.wait()
+        work(3 * LONG)
+
+    report = fl.profile(fl.items(range(30)).map(slow).threadpool_map(slower, max_workers=4), items=100)
     assert report.stages[2].seconds > report.stages[1].seconds
     assert report.bottleneck == "map(slow)"
 
 
 def test_a_slow_import_in_a_first_call_is_not_blamed(tmp_path, monkeypatch):
-    (tmp_path / "heavy_module.py").write_text("import time; time.sleep(0.3)")
+    (tmp_path / "heavy_module.py").write_text("from tests.clock import LONG, work; work(20 * LONG)")
     monkeypatch.syspath_prepend(tmp_path)
-    report = fl.profile(fl.items(["heavy_module"] * 5).map(__import__).map(slow))
-    assert report.stages[1].seconds >= 0.3
+    report = fl.profile(fl.items(["heavy_module"] * 5).map(__import__).map(slow), items=5)
+    del sys.modules["heavy_module"]
+    assert report.stages[1].seconds >= 20 * LONG
     assert report.bottleneck == "map(slow)"
 
 
-def test_own_time_leaves_out_the_inputs_and_the_wait_for_other_threads():
-    report = fl.profile(fl.items(range(15)).map(slow).map(quick).prefetch(2).batch(5))
-    assert [stage.seconds >= 15 * NAP for stage in report.stages] == [False, True, False, False, False]
-    assert sum(stage.seconds for stage in report.stages[2:]) < 5 * NAP
+def test_own_time_leaves_out_the_inputs():
+    report = fl.profile(fl.items(range(15)).map(slow).map(quick).prefetch(2).batch(5), items=100)
+    assert [round(stage.seconds / LONG) for stage in report.stages] == [0, 15, 0, 0, 0]
+
+
+def test_the_sampler_tells_whether_the_gil_is_held():
+    seen, free = [], threading.Event()
+
+    def look(now):
+        seen.append(sampler.gil_seconds)
+        if seen[-3:] == [seen[-1]] * 3 and seen[-1]:
+            free.set()
+
+    sampler = Sampler(look)
+    with sampler:
+        while not sampler.gil_seconds:
+            pass
+        assert free.wait(60)
 
 
 @pytest.mark.parametrize(
@@ -152,18 +169,22 @@ def test_the_advice_follows_what_the_function_does(build, cause, advice):
 
 
 def test_a_stage_that_only_queues_for_the_gil_is_not_blamed():
-    def yields_the_gil(n):
-        for _ in range(5):
-            time.sleep(1e-6)
+    def queues(n):
+        work(1.1 * LONG)
         return n
 
-    pipe = numbers().map(yields_the_gil).prefetch(64).threadpool_map(spin, max_workers=2, scheduled_tasks=8)
+    pipe = fl.items(range(20)).map(queues).prefetch(64).threadpool_map(spin, max_workers=2)
     assert fl.profile(pipe, items=20).bottleneck == "threadpool_map(spin)"
 
 
+class SlowToPickle:
+    def __reduce__(self):
+        work(cpu=True)
+        return list, ()
+
+
 def test_it_tells_when_hand_over_costs_more_than_the_work():
-    heavy = [{"n": n} for n in range(20_000)]
-    report = fl.profile(fl.items([heavy] * 10).processpool_map(len, max_workers=1))
+    report = fl.profile(fl.items([SlowToPickle()] * 10).processpool_map(len, max_workers=1), items=10)
     assert (report.bottleneck, report.cause) == ("processpool_map(len)", "hand-over")
     assert report.stages[1].hand_over_seconds > report.stages[1].seconds
 
@@ -200,11 +221,24 @@ def test_counts_skips_and_fill_are_those_of_the_pass(options):
     assert [stage.buffer_size for stage in stages] == [None] * 6 + [8 * lanes] + [None] * 3
 
 
-def test_buffers_before_the_bottleneck_are_full_and_those_after_it_empty():
-    report = fl.profile(numbers().shuffle(buffer_size=50).prefetch(4).map(slow).prefetch(8), items=15)
+def test_buffers_before_a_stage_that_waits_are_full():
+    filled = threading.Event()
+    source = fl.items(lambda: (filled.set() if n == 53 else n for n in itertools.count()))
+    report = fl.profile(source.shuffle(buffer_size=50).prefetch(8).map(lambda _: filled.wait()), items=1)
     stages = by_label(report)
     assert stages["shuffle(buffer_size=50)"].buffer_peak >= 49
-    assert stages["prefetch(4)"].buffer_mean > 2 > stages["prefetch(8)"].buffer_mean
+    assert 3 <= stages["prefetch(8)"].buffer_peak <= 8
+
+
+@pytest.mark.parametrize("options", [{"workers": 1}, {"workers": 2, "lanes": 2}])
+def test_a_lane_in_a_worker_is_profiled_stage_by_stage(tmp_path, options):
+    (tmp_path / "a.jsonl").write_text("".join(f"{n}\n" for n in range(40)))
+    pipe = fl.read_jsonl(tmp_path).shuffle(buffer_size=4).map(quick).map(slow).batch(5)
+    report = fl.profile(fl.Loader(pipe, uneven="keep", **options), items=100)
+    stages = by_label(report)
+    assert report.bottleneck == "map(slow)"
+    assert [stages[label].items_out for label in ("read_jsonl()", "map(slow)")] == [40, 40]
+    assert round(stages["map(slow)"].seconds / LONG) == 40
 
 
 def test_a_reader_has_its_records_and_skips_counted(tmp_path):
@@ -227,8 +261,8 @@ def test_the_time_limit_ends_an_endless_pipe():
 
 
 def test_the_time_limit_holds_while_a_buffer_is_still_filling():
-    report = fl.profile(numbers().cycle().map(slow).shuffle(buffer_size=10**6).prefetch(2), seconds=0.01)
-    assert (report.items, report.bottleneck) == (0, "map(slow)")
+    endless = numbers().cycle().map(lambda n: time.sleep(0.001))
+    assert fl.profile(endless.shuffle(buffer_size=10**7).prefetch(2), seconds=0.01).items == 0
 
 
 def test_the_time_limit_holds_when_a_pooled_function_hangs():

@@ -1,10 +1,9 @@
-import time
-
 import pytest
 import torch
 
 import feedline as fl
 from feedline.torch import DataLoader
+from tests.clock import work
 
 
 class Slow(torch.utils.data.Dataset):
@@ -12,7 +11,7 @@ class Slow(torch.utils.data.Dataset):
         return 12
 
     def __getitem__(self, index):
-        time.sleep(0.01)
+        work()
         return index
 
 
@@ -30,12 +29,12 @@ class Stateful(Counting):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_profile_names_the_dataset_and_leaves_the_order_alone(workers):
+def test_a_profile_names_the_dataset_and_leaves_the_order_alone(workers, simulated_time):
     def make():
         return DataLoader(Slow(), 4, shuffle=True, num_workers=workers, generator=torch.Generator().manual_seed(1))
 
     loader = make()
-    report = fl.profile(loader)
+    report = fl.profile(loader, items=100)
     assert (report.items, report.bottleneck) == (3, "DataLoader(Slow)")
     assert torch.cat(list(loader)).tolist() == torch.cat(list(make())).tolist()
 

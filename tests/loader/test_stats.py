@@ -1,14 +1,18 @@
 import json
 import os
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 import feedline as fl
+from tests.clock import LONG, work
+
+pytestmark = pytest.mark.usefixtures("simulated_time")
 
 
 def nap(n):
-    time.sleep(0.02)
+    work()
     return n
 
 
@@ -36,16 +40,17 @@ def test_the_rate_stands_still_between_passes():
     list(loader)
     stats = loader.stats()
     assert stats == loader.stats()
-    assert stats["items_per_second"] == 3 / stats["seconds"] <= 50
+    assert stats["items_per_second"] == 3 / stats["seconds"]
+    assert round(stats["seconds"] / LONG) == 3
 
 
 def test_time_before_the_first_read_of_an_advanced_loader_is_not_counted():
     loader = fl.Loader(fl.items(range(3)))
     loader.advance(1)
-    time.sleep(0.3)
+    work()
     assert loader.stats()["seconds"] == 0
     assert list(loader) == [1, 2]
-    assert 0 < loader.stats()["seconds"] < 0.3
+    assert 0 < loader.stats()["seconds"] < LONG
 
 
 def test_the_wait_share_tells_a_slow_loader_from_a_slow_trainer():
@@ -74,7 +79,8 @@ def test_skips_go_on_through_a_checkpoint():
     assert second.stats()["skips"] == 3
 
 
-def test_retries_are_counted():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_retries_are_counted(workers):
     statuses = [502]
 
     class Flaky(BaseHTTPRequestHandler):
@@ -91,9 +97,10 @@ def test_retries_are_counted():
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             reading = False
-            loader = fl.Loader(fl.read_lines(f"http://127.0.0.1:{server.server_port}/a.txt"))
-            reading = True
-            assert list(loader) == ["a"]
+            lines = fl.read_lines(f"http://127.0.0.1:{server.server_port}/a.txt")
+            with fl.Loader(lines.map(str.upper).batch(2), workers) as loader:
+                reading = True
+                assert list(loader) == [["A"]]
         finally:
             server.shutdown()
     assert loader.stats()["retries"] == 1

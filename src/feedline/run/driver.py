@@ -165,10 +165,11 @@ class Driver:
                 spacing, began = max(1, min(fit, 2 * spacing, most)), now
                 if self.on_mark is not None:
                     self.on_mark(self)
-                self._earlier = self._position
-                self._position, self.count, self._reader = position, position.count, get_ident()
-                if self._earlier is not None:
-                    self.run.trim_journals(self._earlier)
+                if (earlier := self._position) is not None:
+                    self.run.trim_journals(earlier)
+                self._earlier, self._reader = earlier, get_ident()
+                # No call may come between this and the hand-over, or a KeyboardInterrupt there would lose the item.
+                self._position, self.count = position, position.count
                 yield item
                 step = perf_counter() - now
                 for item in islice(between_marks, spacing - 1):

@@ -25,7 +25,11 @@ def loops(item):
 
 
 @pytest.mark.parametrize(
-    "fn", [abs, operator.itemgetter(0), lambda x: x, lambda x: (x + 1, -x), lambda s: {"n": len(s["a"][:3]) > 1 or 2}]
+    "fn",
+    [
+        *(abs, operator.itemgetter(0), str.upper, lambda x: x, lambda x: (x + 1, -x)),
+        *(lambda s: {"n": len(s["a"][:3]) > 1 or 2}, lambda s: len(s.get("text").split()), lambda a: a.shape),
+    ],
 )
 def test_a_function_that_only_computes_from_its_item_is_harmless(fn):
     assert harmless(fn)
@@ -34,7 +38,7 @@ def test_a_function_that_only_computes_from_its_item_is_harmless(fn):
 @pytest.mark.parametrize(
     "fn",
     [
-        *(in_place, stores, loops, os._exit, print),
+        *(in_place, stores, loops, os._exit, print, dict.clear, lambda x: x.pop(), lambda x: x.get(1)()),
         *(lambda x: x(), lambda x: len(x()), lambda x: x.load(), lambda x: x.pixels, lambda x: x @ x),
         *(lambda x: TABLE[x], lambda x, table=TABLE: table[x], lambda x: random.random()),
     ],

@@ -1,9 +1,11 @@
+import contextlib
 import json
 import os
 import signal
 import threading
 import time
 import traceback
+import weakref
 
 import numpy as np
 import psutil
@@ -186,3 +188,43 @@ def test_auto_gives_the_same_stream_within_the_usable_cpus(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(os.cpu_count()))
     rows = dict(fl.Loader(fl.items(range(40)).map(lambda n: time.sleep(0.005) or (n, os.getpid())), workers="auto"))
     assert (list(rows), len(set(rows.values()))) == (list(range(40)), 1)
+
+
+def stops_once(folder):
+    with contextlib.suppress(FileExistsError):
+        (folder / "stopped").touch(exist_ok=False)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return abs
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_a_worker_that_is_stopped_as_it_starts_does_not_hold_up_the_pass(tmp_path, lanes):
+    numbers = fl.items(range(40)).shuffle(buffer_size=4) if lanes else fl.items(range(40))
+    pipe = numbers.map(fl.per_worker(lambda: stops_once(tmp_path))).batch(4)
+    with fl.Loader(pipe, workers=2, lanes=lanes, timeout=1) as loader:
+        assert sorted(n for batch in loader for n in batch) == list(range(40))
+    assert (tmp_path / "stopped").exists()
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(("max_bytes", "fewest", "most"), [(2**21, 0, 4), (None, 5, 60)])
+def test_no_more_is_read_ahead_than_max_bytes_allows(batched, max_bytes, fewest, most):
+    alive, peak = weakref.WeakSet(), 0
+
+    class Sample(dict):
+        __hash__, __eq__ = object.__hash__, object.__eq__
+
+        def __reduce__(self):
+            return dict, (dict(self),)
+
+    def samples():
+        nonlocal peak
+        for _ in range(60):
+            alive.add(sample := Sample(mp4=bytes(2**20)))
+            peak = max(peak, len(alive))
+            yield sample
+
+    pipe = fl.items(samples).map(lambda sample: os.getpid() and len(sample["mp4"]))
+    with fl.Loader(pipe.batch(15) if batched else pipe, workers=2, max_bytes=max_bytes) as loader:
+        assert np.sum(list(loader)) == 60 * 2**20
+    assert fewest <= peak <= most

@@ -10,9 +10,14 @@ from __future__ import annotations
 import builtins
 import dis
 import operator
-from types import FunctionType
+from types import FunctionType, MethodDescriptorType
 
-_BUILTINS = (abs, bool, float, int, len, str)
+_BUILTINS = (abs, bool, bytes, dict, float, hex, int, len, list, max, min, repr, round, str, sum, tuple)
+_ATTRIBUTES = frozenset(
+    {"get", "keys", "values", "items", "encode", "decode", "shape", "size", "astype", "tolist", "count"}
+    | {"lower", "upper", "strip", "lstrip", "rstrip", "split", "replace", "join", "startswith", "endswith"}
+)
+"""Those of dicts, text and arrays that leave them as they are."""
 _INSTRUCTIONS = (
     *("LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "BUILD_", "BINARY_", "UNARY_", "UNPACK_SEQUENCE"),
     *("COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "JUMP_FORWARD", "JUMP_IF", "POP_JUMP_FORWARD", "POP_JUMP_IF"),
@@ -24,6 +29,8 @@ _INSTRUCTIONS = (
 def harmless(fn: object) -> bool:
     if any(fn is known for known in _BUILTINS) or type(fn) is operator.itemgetter:
         return True
+    if type(fn) is MethodDescriptorType:
+        return fn.__objclass__ in (str, bytes, dict) and fn.__name__ in _ATTRIBUTES
     if type(fn) is not FunctionType or fn.__defaults__ or fn.__kwdefaults__:
         return False
     calls = 0
@@ -33,6 +40,8 @@ def harmless(fn: object) -> bool:
             if not any(fn.__globals__.get(argument, vars(builtins).get(argument)) is known for known in _BUILTINS):
                 return False
             calls -= 1
+        elif name in ("LOAD_METHOD", "LOAD_ATTR") and argument in _ATTRIBUTES:
+            calls -= argument not in ("shape", "size")
         elif name == "CALL":
             calls += 1
         elif not name.startswith(_INSTRUCTIONS):
