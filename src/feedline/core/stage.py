@@ -97,6 +97,8 @@ class Trait(enum.Flag):
     """It is a source that may give other items, or another order, in another epoch."""
     SHARED = enum.auto()
     """Its readers share one opening of it, as the branches of a fork do."""
+    GROUPS_BY_CONTENT = enum.auto()
+    """What its input items hold, such as their lengths, decides which of them go into an output."""
     NAMES_INPUTS = enum.auto()
     """It has `names`, one for each input."""
 
@@ -225,6 +227,15 @@ class OneToOne(Unary):
 
 def transparent(stage: Stage) -> bool:
     return Trait.TRANSPARENT in stage.traits
+
+
+def counts_by_content(stage: Stage) -> bool:
+    """Whether a stage groups or splits items by what they hold.
+
+    Then "so many outputs past an earlier position" is another place once a map, such as the tokenizer, changes.
+    """
+    splits = Trait.ITEMWISE in stage.traits and Trait.KEEPS_NUMBERS not in stage.traits
+    return splits or Trait.GROUPS_BY_CONTENT in stage.traits
 
 
 def anywhere(trait: Trait, plan: Stage) -> bool:

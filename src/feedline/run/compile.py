@@ -16,7 +16,6 @@ from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.round_robin import LaneRoundRobin
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.fusing import place
-from feedline.stages.branching.junction import Junction
 from feedline.stages.reuse import Reuse
 from feedline.workers.placement import Placement
 
@@ -74,7 +73,7 @@ def name_nodes(plan: Stage) -> Stage:
             scopes = [f"{scope}{name}/" for name in input_names(stage)] or [scope] * len(stage.inputs)
             rebuilt = stage.over(*map(visit, stage.inputs, scopes))
             named[stage] = number(rebuilt, scope) if stage.draws or not transparent(stage) else rebuilt
-        elif not isinstance(stage, Junction) and anywhere(Trait.SKIPS_ERRORS, stage):
+        elif Trait.SHARED not in stage.traits and anywhere(Trait.SKIPS_ERRORS, stage):
             return number(Reuse(named[stage], made_at=stage.made_at), scope)
         return named[stage]
 

@@ -18,7 +18,7 @@ from feedline.core.errors import FeedlineError
 from feedline.core.lineage import Lineage
 from feedline.core.marks import CheckedPosition, Position
 from feedline.core.run_state import RunState
-from feedline.core.stage import walk
+from feedline.core.stage import Trait, anywhere
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 from feedline.run import state as states
@@ -32,8 +32,6 @@ T = TypeVar("T")
 _MARK_SECONDS = 400e-6
 """The work between two marks. It drowns a mark's cost, and it is all that a restore has to do again."""
 _MOST_BETWEEN_MARKS = 256
-_GROUPED_BY_SIZE = ("pack", "max_token_bucketize", "bucket_by")
-"""Stages for which a count of outputs says how far the input is only as long as the functions stay the same."""
 
 _END = object()
 
@@ -155,7 +153,8 @@ class Driver:
             began, step = perf_counter(), 0.0
             root = self.open()
             items, spacing = root.items, 1
-            regroups = any(stage.name in _GROUPED_BY_SIZE for stage in walk(self.compiled.named))
+            # After such a stage, a count of outputs says how far the input is only while the functions stay the same.
+            regroups = anywhere(Trait.GROUPS_BY_CONTENT, self.compiled.named)
             between_marks = self._noting_traces(root) if regroups else items
             most = 1 if self.compiled.layout.exact or self.run.marks_every_item else _MOST_BETWEEN_MARKS
             while not self.closed and (item := next(items, _END)) is not _END:

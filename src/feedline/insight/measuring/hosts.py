@@ -15,7 +15,7 @@ from feedline.insight.measuring.streams import WINDOWS, TimedItems, gives_items
 from feedline.insight.measuring.tracks import Track
 from feedline.insight.plan.outline import Outline
 from feedline.run.hosting.host import Host
-from feedline.run.parallel.fused_map import FusedMap
+from feedline.run.parallel.fused_map import fused_maps
 from feedline.workers.pool import UNTIMED, Job
 
 
@@ -62,7 +62,7 @@ class _TimedHost:
         for made_at, node, number in self._rows:
             self._numbers[id(made_at), node] = number
             self._numbers.setdefault((id(made_at), None), number)
-        fused = (stage for stage in walk(self._host.plan) if isinstance(stage, FusedMap))
+        fused = fused_maps(self._host.plan)
         self._first_steps = {stage.job: stage.local.first_step for stage in fused if stage.local is not None}
         self._host.resources = self._resources = WatchedResources(self._track.room)
         self._host.observer = self._watch

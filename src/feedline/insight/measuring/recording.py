@@ -23,7 +23,7 @@ from feedline.run.compile import Compiled
 from feedline.run.driver import Driver, Run
 from feedline.run.hosting.host import Host
 from feedline.run.hosting.lane import HostedLane
-from feedline.run.parallel.fused_map import FusedMap
+from feedline.run.parallel.fused_map import fused_maps
 from feedline.workers.pool import Job
 
 _GRACE = 1.0
@@ -53,14 +53,12 @@ class Recording:
         self.watch = Watch(self.outline, self.room)
         self.resources = WatchedResources(self.room, self._timed)
         self._steps: dict[Hashable, list[Row | None]] = {
-            fused.job: [self.outline.row_of(stage) for stage in fused.calling]
-            for fused in walk(compiled.root)
-            if isinstance(fused, FusedMap)
+            fused.job: [self.outline.row_of(stage) for stage in fused.calling] for fused in fused_maps(compiled.root)
         }
         for hosted in walk(compiled.root):
             if isinstance(hosted, HostedLane):
-                fused_maps = (stage for stage in walk(hosted.job.fn.plan) if isinstance(stage, FusedMap))  # type: ignore[attr-defined]
-                self._steps[hosted.job] = [self.outline.row_of(step) for fused in fused_maps for step in fused.calling]
+                inner = fused_maps(hosted.job.fn.plan)  # type: ignore[attr-defined]
+                self._steps[hosted.job] = [self.outline.row_of(step) for fused in inner for step in fused.calling]
         self._run = _CountingRun(seed, epoch, self.resources, timeout, observer=self.watch)
         start = states.at_start(compiled, states.describe(compiled.named), seed, epoch, 0)
         self._driver = Driver(compiled, start, self._run)

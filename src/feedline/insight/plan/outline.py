@@ -8,8 +8,7 @@ from feedline.core.buffers import BufferSpec
 from feedline.core.stage import Stage, Trait, function_name, walk
 from feedline.run.compile import Compiled
 from feedline.run.hosting.lane import HostedLane
-from feedline.run.parallel.fused_map import FusedMap
-from feedline.stages.branching.junction import Junction
+from feedline.run.parallel.fused_map import fused_maps
 from feedline.stages.flatten import Flatten
 from feedline.stages.skipping import SkipErrors
 from feedline.workers.placement import Placement
@@ -57,7 +56,7 @@ class Row:
     @property
     def only_waits(self) -> bool:
         """Whether the row's time may be spent waiting for another thread, so that only its CPU time counts."""
-        if isinstance(self.last, Junction):
+        if Trait.SHARED in self.last.traits:
             return len({branch.thread for branch in self.takers}) > 1
         return Trait.BACKGROUND in self.last.traits
 
@@ -107,10 +106,9 @@ class Outline:
         return row
 
     def _locate(self, root: Stage) -> None:
-        for stage in walk(root):
-            for member in stage.stages if isinstance(stage, FusedMap) else ():
-                if (row := self.row_of(member)) is not None:
-                    row.pool = stage.placement  # type: ignore[attr-defined]
+        for fused in fused_maps(root):
+            for row in filter(None, map(self.row_of, fused.stages)):
+                row.pool = fused.placement
         for hosted in (stage for stage in walk(root) if isinstance(stage, HostedLane)):
             for stage in walk(hosted.source):
                 for row in filter(None, map(self.row_of, (stage, *getattr(stage, "stages", ())))):

@@ -16,12 +16,12 @@ from feedline.core.events import report
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.run_state import Resources, RunState
-from feedline.core.stage import Stage, walk
+from feedline.core.stage import Stage
 from feedline.core.stream import Stream
 from feedline.run.hosting.marks import MarkSender
 from feedline.run.hosting.messages import Event, Opening, OriginsRequest, PackedOrigins, Piece, Reply, Request
 from feedline.run.hosting.origins import pack_origins
-from feedline.run.parallel.fused_map import FusedMap
+from feedline.run.parallel.fused_map import fused_maps
 from feedline.run.parallel.local import Supervision
 from feedline.workers.failures import Caught
 from feedline.workers.pool import UNTIMED
@@ -121,7 +121,7 @@ class Host:
 
     @cached_property
     def _fused_maps(self) -> list[Any]:
-        return [stage for stage in walk(self.plan) if isinstance(stage, FusedMap)]
+        return fused_maps(self.plan)
 
     @cached_property
     def seeds_globals(self) -> bool:

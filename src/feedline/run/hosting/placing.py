@@ -6,11 +6,11 @@ import math
 from dataclasses import replace
 from itertools import count
 
-from feedline.core.stage import Stage, Trait, rewrite, walk
+from feedline.core.stage import Stage, Trait, anywhere, rewrite, walk
 from feedline.run.hosting.host import Host
 from feedline.run.hosting.lane import HostedLane
 from feedline.run.hosting.portable import for_hosts, portable
-from feedline.run.parallel.fused_map import FusedMap
+from feedline.run.parallel.fused_map import FusedMap, fused_maps
 from feedline.run.parallel.fusing import place, travels
 from feedline.run.parallel.local import Local
 from feedline.stages.grouping.stacked_rows import Collating
@@ -42,6 +42,8 @@ def only_indices(plan: Stage) -> bool:
 
 def only_records(placed: Stage) -> bool:
     """Whether a placed plan hands on records much as it has read them. To unpickle those costs as much as to parse."""
+    if anywhere(Trait.GROUPS_BY_CONTENT, placed):
+        return False
     calling = [stage for stage in walk(placed) if isinstance(stage, FusedMap) or travels(stage)]
     return all(isinstance(stage, FusedMap) and stage.may_return for stage in calling)
 
@@ -82,6 +84,5 @@ def _job(plan: Stage, pool: Placement, may_send: bool) -> Job:
     if isinstance(placed, Collating):
         vars(fn := deferring(placed.fn))["__name__"] = placed.fn.__name__
         placed = replace(placed, fn=fn)
-    fused = [stage for stage in walk(placed) if isinstance(stage, FusedMap)]
-    parts = [part for stage in fused if stage.job is not None for part in stage.job.parts]
+    parts = [part for stage in fused_maps(placed) if stage.job is not None for part in stage.job.parts]
     return Job(Host(placed), ".".join(label for label, _ in parts) or plan.label, parts)

@@ -14,7 +14,7 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.lineage import Batches
-from feedline.core.stage import Length, Share, Stage, Trait, Unary
+from feedline.core.stage import Length, Share, Stage, Trait, Unary, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.run.parallel.batches import BatchReader
 from feedline.run.parallel.harmless import harmless
@@ -94,6 +94,10 @@ class FusedMap(Unary):
         # An error in a step after the last that drops items has passed through all of those.
         items: Iterator[Any] = raising(stream.items) if 0 < runner.deciding_steps < steps else stream.items
         return Cursor(items, stream.position, lambda n: _skip(runner, stream, n), stream.trace)
+
+
+def fused_maps(plan: Stage) -> list[FusedMap]:
+    return [stage for stage in walk(plan) if isinstance(stage, FusedMap)]
 
 
 def _skip(runner: KernelRunner, stream: Stream, n: int) -> int:

@@ -136,7 +136,7 @@ class BucketBatch(_Windowed):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE.when(self.sort_key in (None, len, sorted))
+        return Trait.GROUPS_BY_CONTENT | Trait.PORTABLE.when(self.sort_key in (None, len, sorted))
 
     @property
     def label(self) -> str:
@@ -214,7 +214,11 @@ class MaxTokenBucketize(_Windowed):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE.when(self.len_fn is len) | Trait.REREADS.when(self.buffer == BufferSpec(None))
+        return (
+            Trait.GROUPS_BY_CONTENT
+            | Trait.PORTABLE.when(self.len_fn is len)
+            | Trait.REREADS.when(self.buffer == BufferSpec(None))
+        )
 
     @property
     def label(self) -> str:

@@ -30,7 +30,7 @@ class GroupBy(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.REREADS
+        return Trait.GROUPS_BY_CONTENT | Trait.REREADS
 
     @property
     def label(self) -> str:

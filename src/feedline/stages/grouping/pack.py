@@ -43,7 +43,11 @@ class Pack(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE | Trait.REREADS.when(not self.cuts and self.buffer == BufferSpec(None))
+        return (
+            Trait.GROUPS_BY_CONTENT
+            | Trait.PORTABLE
+            | Trait.REREADS.when(not self.cuts and self.buffer == BufferSpec(None))
+        )
 
     @property
     def label(self) -> str:
