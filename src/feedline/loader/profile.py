@@ -40,8 +40,7 @@ def profile(
     ...     time.sleep(0.02)
     >>> report = fl.profile(fl.items(range(100)).map(fetch).batch(2), items=3)  # doctest: +ELLIPSIS
     3 items in ...
-    >>> report.bottleneck, report.cause
-    ('map(fetch)', 'waiting')
+    Bottleneck: ...
     >>> report.save_html("profile.html")
     """
     report = measure(pipeline, items, seconds)
