@@ -26,7 +26,7 @@ def find_changed_functions(top: Saved, trials: Trials) -> None:
     if not can_read_twice(top.pair.stage):
         return
     for saved in top.walk():
-        if saved.pair.stage.name == "filter" and not saved.starts_afresh:
+        if saved.pair.stage.name == "filter" and not saved.differs:
             saved.differs = not _filters_alike(saved, trials)
     if any(shaped_by_functions(saved.pair) for saved in top.walk()):
         _suspect_where_it_fails(top, trials)

@@ -8,8 +8,9 @@ from typing import Any
 
 from feedline.core.drops import input_position
 from feedline.core.errors import StateError
+from feedline.core.marks import encode
 from feedline.core.remainder import LeftOut, leaves_out
-from feedline.core.stage import Stage, rewrite, transparent
+from feedline.core.stage import Stage, Trait, rewrite, transparent
 from feedline.run.added_files import Growing
 from feedline.run.changes.comparing import AFRESH, Comparison, refuse_before
 from feedline.run.changes.former_filter import FormerFilter
@@ -75,7 +76,9 @@ def pair_up(former: Stage, plan: Stage, found: Comparison) -> Pair:
     pair = Pair(old, new, [pair_up(*both, found) for both in zip(old.inputs[: len(sources)], sources, strict=False)])
     pair.differs = new.node in found.resized
     if isinstance(new, Growing):
-        pair.inputs, pair.grew = pair.inputs[:1], new.node in found.listings and not new.cycled
+        pair.inputs, pair.grew = pair.inputs[:1], new.node in found.listings
+    for source in pair.inputs if Trait.REOPENS in new.traits else ():
+        source.grew = False  # This stage goes on to its next pass on meeting the end, so it has not met it.
     for earlier in () if pair.rewindable else list(pair.walk())[1:]:
         if earlier.differs or earlier.grew:
             refuse_before(earlier.stage, new, f"Make the change after {new.label}, or wait for the epoch to end.")
@@ -120,7 +123,7 @@ class Saved:
         if stage is None and self.pair.old is None:
             assert self.inputs[0] is not None
             return self.inputs[0].as_it_ran()
-        nodes = {each.pair.old.node for each in self.walk() if each.pair.old and _has_log(each) and each.starts_afresh}
+        nodes = {each.pair.old.node for each in self.walk() if each.pair.old and each.differs and _has_log(each)}
 
         def played_back(each: Stage) -> Stage:
             return FormerFilter(each.inputs[0], node=each.node) if each.node in nodes else each
@@ -148,6 +151,21 @@ def place(pair: Pair, site: Site, position: Any, trials: Trials) -> Saved:
     elif pair.rewindable:
         saved.differs = any(each.differs for each in pair.walk())
     return saved
+
+
+def in_next_pass(saved: Saved, trials: Trials) -> Saved:
+    """The input of a cycle at the start of the pass after its saved one, of which no filter has left a log."""
+    *outer, own = saved.site.passes
+    site = saved.site._replace(passes=(*outer, own + 1))
+    with trials.opened(saved.as_it_ran(), site, None) as stream:
+        later = place(saved.pair, site, encode(stream.position(), {}), trials)
+    changed = {each.pair for each in saved.walk() if each.differs}
+    lost = {each.pair for each in saved.walk() if each.unrepeatable}
+    for each in later.walk():
+        each.differs |= each.pair in changed
+        old_filter = each.pair.old is not None and each.pair.stage.name == "filter"
+        each.unrepeatable |= each.pair in lost or (each.differs and old_filter)
+    return later
 
 
 def _input_positions(stage: Any, mark: Any) -> list[Any]:

@@ -11,8 +11,9 @@ lanes stay right.
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
@@ -24,7 +25,7 @@ from feedline.core.marks import encode
 from feedline.core.remainder import LeftOut, leaves_out, leaving_out
 from feedline.core.stage import ENDLESS
 from feedline.core.stream import Stream
-from feedline.run.changes.pairing import HOLDING, START, Pair, Saved
+from feedline.run.changes.pairing import HOLDING, START, Pair, Saved, in_next_pass
 from feedline.run.changes.trials import Trials, can_read_twice
 
 _Step: TypeAlias = tuple[Any, Stream, Stream]
@@ -251,58 +252,83 @@ class Rewinder:
         self._repeat(saved, len(in_gone & (in_others | cut)), "sequences cut by")
         return in_gone - in_others - cut
 
-    def _in_a_row(self, saved: Saved, gone: set[int]) -> list[Any]:
-        """The positions of inputs that are read one after the other."""
-        positions, start, left = [], _start(saved), gone
-        for source in saved.inputs:
+    def _in_a_row(self, saved: Saved, sources: Sequence[Saved | None], start: int, gone: set[int]) -> list[Any]:
+        """The positions of inputs that are read one after the other, from the stage's output `start` on."""
+        positions: list[Any] = []
+        for source in sources:
             if source is None:
                 positions.append(None)
                 continue
             shift = source.position["count"] - start
             # An input's length is needed only if a later output is gone, and then it has been read to its end.
-            span = self._within(source, set(range(start + shift, max(left) + shift + 1))) if left else set()
-            own = {index for index in left if index + shift in span}
+            span = self._within(source, set(range(start + shift, max(gone) + shift + 1))) if gone else set()
+            own = {index for index in gone if index + shift in span}
             positions.append(self.rewind(source, {index + shift for index in own}))
-            left, start = left - own, start + len(span)
-            if left and not self._ends_after(source, len(span)):
-                self._repeat(saved, len(left))
-                left = set()
-        self._repeat(saved, len(left))
+            gone, start = gone - own, start + len(span)
+            if gone and self._items_left(source, len(span) + 1) != len(span):
+                self._repeat(saved, len(gone))
+                gone = set()
+        self._repeat(saved, len(gone))
         return positions
 
-    def _ends_after(self, saved: Saved, n: int) -> bool:
-        with suppress(Exception), self._trials.opened(saved.as_it_ran(), saved.site, saved.position) as stream:
-            return _repeatable(saved) and stream.skip(n + 1) == n
-        return False
+    def _items_left(self, saved: Saved, most: int) -> int:
+        """How many more outputs a stage had. It is `most` if there were that many, or if nothing can tell."""
+        if _repeatable(saved):
+            with suppress(Exception), self._trials.opened(saved.as_it_ran(), saved.site, saved.position) as stream:
+                return stream.skip(most)
+        return most
 
     def _concat(self, saved: Saved, gone: set[int]) -> Any:
-        return self._in_a_row(saved, gone)
+        return self._in_a_row(saved, saved.inputs, _start(saved), gone)
 
     def _cycle(self, saved: Saved, gone: set[int]) -> Any:
-        """What is gone of the later passes comes again."""
-        return saved.mark | {"input": self._in_a_row(saved, gone)[0]}
+        """It goes on in the first pass that is not all gone. What is gone of the passes after that comes again."""
+        source, start, passes = _source(saved), _start(saved), saved.mark["pass"]
+        while (in_a_row := _in_a_row_from(start, gone)) and (left := self._items_left(source, in_a_row)) < in_a_row:
+            if not left and not source.position["count"]:
+                break
+            source, start, passes = in_next_pass(source, self._trials), start + left, passes + 1
+            gone = {index for index in gone if index >= start}
+        return saved.mark | {"pass": passes, "input": self._in_a_row(saved, [source], start, gone)[0]}
 
     def _mix(self, saved: Saved, gone: set[int]) -> Any:
         stage: Any = saved.pair.old
-        sources = {name: source for name, source in zip(stage.names, saved.inputs, strict=True) if source}
-        counters: dict[str, Callable[[], int]] = {
-            name: count(source.position["count"]).__next__ for name, source in sources.items()
-        }
-        inputs: dict[str, set[int]] = {name: set() for name in sources}
-        for index, ((name, _), _, _) in self._steps(saved, gone, stage=replace(stage, tag=True)):
-            at = counters[name]()
-            inputs[name].update([at] * (index in gone))
-        marks, traced = dict(saved.mark["sources"]), 0
-        for name, source in sources.items():
-            own = self._within(source, inputs[name]) if stage.reopens else inputs[name]
-            mark = marks[name] = marks.get(name, {"passes": 0}) | {"input": self.rewind(source, own)}
-            for key in {"items", "size"} & set(mark) - ({"size"} if "total" in saved.mark else set()):
-                mark[key] += len(own)
-            if "total" in saved.mark:
-                mark.setdefault("owed", None)
-            traced += len(own)
+        mark, traced = copy.deepcopy(saved.mark), 0
+        tallied = _tallied(saved)
+        drawn = self._drawn(saved, gone, {name: items for name, (items, _) in tallied.items()})
+        for name, source in zip(stage.names, saved.inputs, strict=True):
+            if source is None:
+                continue
+            inputs = {source.position["count"] + index for index in drawn[name]}
+            inputs = self._within(source, inputs) if stage.reopens else inputs
+            own = mark["sources"].setdefault(name, {"passes": 0})
+            own["input"], traced = self.rewind(source, inputs), traced + len(inputs)
+            size = tallied.get(name, (0, 0))[1] if "total" in mark else len(inputs)
+            if "items" in own:
+                own["items"], own["size"] = own["items"] + len(inputs), own["size"] + size
+                _tally_of(saved, mark, name).update(items=own["items"], size=own["size"])
+            if "total" in mark:
+                mark["total"] += size
+                own.setdefault("owed", None)
         self._repeat(saved, len(gone) - traced)
-        return saved.mark | {"drawn": saved.mark["drawn"] + traced, "sources": marks}
+        return mark | {"drawn": mark["drawn"] + traced}
+
+    def _drawn(self, saved: Saved, gone: set[int], tallied: dict[str, int]) -> dict[str, set[int]]:
+        """For each source of a mix, which of its items since the mark are gone, counted from 0.
+
+        The first of them have been `tallied`. That holds even where a mix by size would now draw in another order.
+        """
+        stage: Any = saved.pair.old
+        drawn = defaultdict(set, {name: set(range(items)) for name, items in tallied.items()})
+        replayed, first = Counter[str](), _start(saved) + sum(tallied.values())
+        later = {index for index in gone if index >= first}
+        for index, ((name, _), _, _) in self._steps(saved, later, stage=replace(stage, tag=True)):
+            if index == first and replayed != Counter(tallied):
+                break
+            if index in later:
+                drawn[name].add(replayed[name])
+            replayed[name] += 1
+        return drawn
 
 
 _WINDOWED = ("bucketbatch", "max_token_bucketize")
@@ -317,6 +343,27 @@ def _start(saved: Saved) -> int:
     """The index of a stage's first output after its mark."""
     position = saved.own_position
     return int(position["count"] - position["skip"])
+
+
+def _in_a_row_from(start: int, gone: set[int]) -> int:
+    """How many outputs are gone from `start` on, up to the first that is not."""
+    return next(n for n in count() if start + n not in gone)
+
+
+def _tally_of(saved: Saved, mark: Any, name: str) -> dict[str, Any]:
+    scope = "".join(saved.pair.stage.node.rpartition("/")[:2])
+    counts: dict[str, Any] = mark["tally"]["counts"][scope + name]
+    return counts
+
+
+def _tallied(saved: Saved) -> dict[str, tuple[int, float]]:
+    """The items and the size that each source of a mix gave between its mark and its position, if the mark says so."""
+    since = {}
+    for name, own in saved.mark["sources"].items():
+        if "items" in own:
+            counts = _tally_of(saved, saved.mark, name)
+            since[name] = counts["items"] - own["items"], counts["size"] - own["size"]
+    return since
 
 
 def _repeatable(saved: Saved) -> bool:
@@ -338,7 +385,6 @@ def _counting_from(position: Any, start: int, gone: set[int]) -> Any:
     """A position that leaves out what is gone, and has the count that the stages after it expect."""
     while leaves_out(position):
         position, gone = _under_remainder(position, gone)
-    passed = next(n for n in count() if position["count"] + n not in gone)
-    if passed:
+    if passed := _in_a_row_from(position["count"], gone):
         position = {"count": position["count"] + passed, "skip": position["skip"] + passed, "mark": position["mark"]}
     return leaving_out(position, {index for index in gone if index >= position["count"]}, start)
