@@ -355,6 +355,10 @@ class Listed(Lineage, Generic[T]):
         self._log = first + drop, entries[drop:]
         self._cut_at = 2 * (len(entries) - drop) + SPARE
 
+    def entry_of(self, output: int) -> T:
+        first, entries = self._log
+        return entries[output - first]
+
     def _entries_of(self, outputs: Sequence[int]) -> list[T] | None:
         """`None` unless all are in the log."""
         first, entries = self._log

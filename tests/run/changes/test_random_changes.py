@@ -7,7 +7,7 @@ consumer says which records it came from, and whether all of a record has come.
 import json
 import os
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import pytest
@@ -34,6 +34,10 @@ def fails(n):
     return n + 0 // (n % 17 != 16)
 
 
+def no_multiple_of_19(document):
+    return [token + 0 // (token // 1000 % 19) for token in document]
+
+
 @dataclass(frozen=True)
 class Plan:
     source: str
@@ -48,12 +52,15 @@ class Plan:
     batch: int | None
     last_buffer: int | None
     weight: int = 1
+    passes: int = 1
+    members: bool = False
 
     def records(self):
         return range(self.files * PER_FILE)
 
     def wants(self, n):
-        return not (drops(self.early, n) or drops(self.late, n) or (self.skips and n % 17 == 16))
+        fails = (self.skips and n % 17 == 16) or (self.members and n % 19 == 0)
+        return not (drops(self.early, n) or drops(self.late, n) or fails)
 
     def checked(self, pipe):
         pipe = pipe.map(fails, on_error="skip") if self.skips else pipe
@@ -70,6 +77,9 @@ class Plan:
             pipe = self.checked(fl.items(halves["a"])).concat(self.checked(fl.items(halves["b"])))
         elif self.source == "files":
             pipe = self.checked(fl.read_jsonl(fl.files(paths).shuffle(), interleave=2))
+        elif self.source == "keyed split":
+            parts = self.checked(fl.read_jsonl(paths)).random_split({"all": 1, "none": 1e-12}, seed=0, key_fn=int)
+            pipe = parts[0]
         elif self.source == "indexed files":
             pipe = self.checked(fl.read_jsonl(paths, indexed=True).shuffle())
         elif self.source == "generator":
@@ -79,9 +89,13 @@ class Plan:
         else:
             pipe = self.checked(fl.items(self.records()).shuffle())
         pipe = pipe.shuffle(buffer_size=self.buffer) if self.buffer else pipe
+        pipe = pipe.cycle(self.passes) if self.passes > 1 else pipe
         pipe = pipe.filter(lambda n: not drops(self.late, n)) if self.late else pipe
         version = self.version
         pipe = pipe.map(lambda n: [1 + n * 1000 + version * 100 + k for k in range(length_of(n, version))])
+        if self.source == "mix by size":
+            others = fl.items(self.records()).map(lambda n: [0] * (1 + (n + version) % 4))
+            pipe = fl.mix({"a": pipe, "b": others}, {"a": self.weight, "b": 1}, by=len, stop="all_exhausted")
         if self.grouping in ("pack", "fit"):
             options = {"split": False, "buffer_size": 6} if self.grouping == "fit" else {}
             pipe = pipe.pack(self.size + 9 * bool(options), **options).map(lambda row: row["tokens"].tolist())
@@ -89,8 +103,13 @@ class Plan:
             pipe = pipe.max_token_bucketize(20, buffer_size=self.size)
         elif self.grouping == "bucketbatch":
             pipe = pipe.bucketbatch(2, batch_num=self.size)
+        elif self.grouping == "bucket_by":
+            pipe = pipe.bucket_by(len, 2, buffer_size=self.size)
+        elif self.grouping == "groupby":
+            pipe = pipe.groupby(len, group_size=2, guaranteed_group_size=1, buffer_size=self.size)
         pipe = pipe.shuffle(buffer_size=self.last_buffer) if self.last_buffer else pipe
-        return pipe.batch(self.batch) if self.batch else pipe
+        pipe = pipe.batch(self.batch) if self.batch else pipe
+        return pipe.map_each(no_multiple_of_19, on_error="skip") if self.members else pipe
 
 
 def rule(rng):
@@ -99,19 +118,21 @@ def rule(rng):
 
 def random_plan(rng):
     sources = ["items", "files", "indexed files", "generator", "mix", "split mix", "concat", "flatmap"]
-    return Plan(
-        source=rng.choice(sources),
+    plan = Plan(
+        source=rng.choice([*sources, "mix by size", "keyed split"]),
         files=rng.randint(14, 18),
         skips=rng.random() < 0.25,
         early=rule(rng),
         buffer=rng.choice([None, 3, 12]),
         late=rule(rng),
-        grouping=rng.choice([None, None, "pack", "pack", "fit", "buckets", "bucketbatch"]),
+        grouping=rng.choice([None, None, "pack", "pack", "fit", "buckets", "bucketbatch", "bucket_by", "groupby"]),
         size=rng.randint(3, 8),
         version=0,
         batch=rng.choice([None, 1, 2, 3]),
         last_buffer=rng.choice([None, None, None, 3]),
+        passes=rng.choice([1, 1, 2]),
     )
+    return replace(plan, members=bool(plan.batch and not plan.grouping) and plan.source != "mix by size")
 
 
 def changed(plan, rng):
@@ -124,7 +145,7 @@ def changed(plan, rng):
         "last_buffer": plan.last_buffer and rng.randint(1, 5),
         "weight": rng.randint(1, 5),
         "version": rng.randrange(3) if plan.grouping in ("pack", "fit") and not plan.last_buffer else plan.version,
-        "files": plan.files + rng.randint(1, 3) * ("files" in plan.source),
+        "files": plan.files + rng.randint(1, 3) * ("files" in plan.source or plan.source == "keyed split"),
     }
     if plan.source == "concat" and not plan.skips and (options["early"] is None) != (plan.early is None):
         del options["early"]  # Without a filter, the concat is indexed.
@@ -179,14 +200,15 @@ def test_no_record_is_lost_and_repeats_are_announced(seed, folder):
         assert later.get("changes") == state.get("changes")
     assert all(plans[-1].wants(token // 1000) for token in tokens(rest))
 
-    counts, parts = Counter(tokens(seen + rest)), defaultdict(set)
-    for token in counts:
-        parts[token // 1000, token // 100 % 10].add(token % 100)
-    whole = Counter(n for (n, version), own in parts.items() if len(own) == length_of(n, version))
-    assert [n for n in plans[-1].records() if all(plan.wants(n) for plan in plans) and not whole[n]] == []
+    # In each pass, a record must come whole in one version, and may begin to come only once.
+    counts, passes = Counter(tokens(seen + rest)), plans[0].passes
+    whole, begun = Counter(), Counter()
+    for n, version in {(token // 1000, token // 100 % 10) for token in counts}:
+        parts = [counts[n * 1000 + version * 100 + k] for k in range(length_of(n, version))]
+        whole[n], begun[n] = whole[n] + min(parts), begun[n] + max(parts)
+    assert [n for n in plans[-1].records() if all(plan.wants(n) for plan in plans) and whole[n] < passes] == []
 
-    again = {token // 1000 for token, count in counts.items() if count > 1}
-    again |= {n for n, count in Counter(n for n, _ in parts).items() if count > 1}
+    again = {n for n, count in begun.items() if count > passes}
     announced = sum((Counter(change["repeats"]) for change in state.get("changes", ())), Counter())
     if plans[0].source != "flatmap" and all(plan.version == 0 for plan in plans) and plans[0].source != "split mix":
         assert all("cut by" in what for what in announced)

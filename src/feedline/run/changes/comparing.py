@@ -26,6 +26,7 @@ _MAY_CHANGE = {
     "pack": ("length", "split", "too_long", *_BUFFER),
     "bucketbatch": ("batch_size", "drop_last", "batch_num", "bucket_num", "use_in_batch_shuffle", *_BUFFER),
     "max_token_bucketize": ("max_token_count", "min_len", "max_len", "include_padding", *_BUFFER),
+    "groupby": _BUFFER,
     "bucket_by": ("batch_size", "drop_last", "aligned", *_BUFFER),
 }
 """By a stage's name, the keys of its shape. Both are part of the checkpoint format."""
@@ -129,7 +130,7 @@ def _with_arguments(stage: Stage, saved: dict[str, Any], keys: Sequence[str]) ->
         return None
 
 
-def _kind(node: str) -> str:
+def kind_of(node: str) -> str:
     return node.rpartition("#")[0].rpartition("/")[2]
 
 
@@ -138,7 +139,7 @@ def _filters_after(nodes: Sequence[str]) -> dict[str, list[str]]:
     after: dict[str, list[str]] = {}
     filters: list[str] = []
     for node in nodes:
-        if _kind(node) in FILTERS:
+        if kind_of(node) in FILTERS:
             filters.append(node)
         else:
             filters = after[node] = []
@@ -156,12 +157,12 @@ def _restore_filters(saved: list[str], named: Stage, found: Comparison) -> None:
         "(maps and prefetching are not counted)."
     )
     old, new = _filters_after(saved), _filters_after(list(stages))
-    if list(old) != list(new) or (saved and _kind(saved[0]) in FILTERS):
+    if list(old) != list(new) or (saved and kind_of(saved[0]) in FILTERS):
         raise StateError(f"{difference} In mid-epoch, only filters and the sources of a mix may come and go.\n{AFRESH}")
     found.changes.append(difference)
     stand_ins: dict[str, list[str]] = {}
     for node in old:
-        if list(map(_kind, old[node])) == list(map(_kind, new[node])):
+        if list(map(kind_of, old[node])) == list(map(kind_of, new[node])):
             found.renamed |= dict(zip(old[node], new[node], strict=True))
             continue
         _refuse_if_shared(named, node, difference)
@@ -174,7 +175,7 @@ def _restore_filters(saved: list[str], named: Stage, found: Comparison) -> None:
         if stage.node in found.new_filters:
             return stage.inputs[0]
         for node in stand_ins.get(stage.node, ()):
-            if _kind(node) == "filter":
+            if kind_of(node) == "filter":
                 stage = FormerFilter(stage, node=f"former {node}")
             else:  # Its journal says what it skipped.
                 stage = SkipErrors(stage, SkipPolicy("skip", None), "a map", node=f"former {node}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from feedline.core.bitmaps import YES
 from feedline.core.drops import saved_drops
@@ -13,12 +14,14 @@ from feedline.core.traces import replay_check
 from feedline.run.changes.pairing import HOLDING, Pair, Saved
 from feedline.run.changes.trials import Trials, can_read_twice
 
-_SHAPED_BY_FUNCTIONS = ("filter", "flatten", "pack", "bucketbatch", "max_token_bucketize", "bucket_by")
+_SHAPED_BY_FUNCTIONS = ("filter", "flatten", "pack", "bucketbatch", "max_token_bucketize", "bucket_by", "groupby")
 
 
 def shaped_by_functions(pair: Pair) -> bool:
     """Whether a stage's outputs, or their order, depend on what a function returns."""
-    return pair.stage.name in _SHAPED_BY_FUNCTIONS or getattr(pair.stage, "by", None) is not None
+    stage: Any = pair.stage
+    weighs = getattr(stage, "by", None) is not None or (stage.name in HOLDING and stage.buffer.max_bytes is not None)
+    return stage.name in _SHAPED_BY_FUNCTIONS or weighs
 
 
 def find_changed_functions(top: Saved, trials: Trials) -> None:

@@ -10,14 +10,14 @@ from typing import Any
 
 from feedline.core.errors import StateError
 from feedline.core.journals import belongs_to
-from feedline.core.stage import Stage, Trait, walk
+from feedline.core.stage import Stage, walk
 from feedline.core.stream import Stream
 from feedline.core.terminal import log
 from feedline.run.added_files import Growing
-from feedline.run.changes.comparing import FILTERS, Comparison, refuse_before
+from feedline.run.changes.comparing import FILTERS, Comparison, kind_of, refuse_before
 from feedline.run.changes.detecting import compare_lanes, find_changed_functions, shaped_by_functions
 from feedline.run.changes.lengths import lane_lengths
-from feedline.run.changes.pairing import Pair, Saved, pair_up, place
+from feedline.run.changes.pairing import SKIPPING, Pair, Saved, pair_up, place
 from feedline.run.changes.rewinding import Rewinder
 from feedline.run.changes.trials import Trials
 from feedline.run.compile import lower
@@ -136,15 +136,13 @@ class _Change:
                 if saved.pair.stage.name == "split" and saved.inputs:
                     splits[saved.pair].append(saved)
         for pair, lanes in splits.items():
-            repeated = any(pair in outer.walk() for outer in self._pair.walk() if Trait.REOPENS in outer.stage.traits)
-            complete = len(lanes) == self._layout.lanes
-            if complete and not repeated:
+            if len(lanes) == self._layout.lanes and len({split.site.passes for split in lanes}) == 1:
                 compare_lanes(lanes, self._trials)
             elif changed := [each for split in lanes for each in split.walk() if each.differs or each.pair.grew]:
                 stage = changed[0].pair.stage
                 if not self._whole:
                     raise StateError(f"{stage.label} at {stage.made_at} has changed, before the split.\n{_MERGE_FIRST}")
-                refuse_before(stage, pair.stage, "The lanes are in different passes of it. Make the change later on.")
+                refuse_before(stage, pair.stage, "Not all lanes are in the same pass of it. Try a later checkpoint.")
 
     def _refuse_where_lanes_are_uneven(self, tops: dict[int, Saved]) -> None:
         saved, slots = self._state["layout"], self._layout.slots
@@ -167,7 +165,7 @@ class _Change:
     def _drop_old_skips(self, rewinder: Rewinder) -> None:
         """A stage that starts afresh numbers its inputs anew, so the old numbers would name the wrong ones."""
         for lane, own in self._trials.journals.items():
-            nodes = [node for at, node in rewinder.afresh if at == lane and "on_error#" in node]
+            nodes = [node for at, node in rewinder.afresh if at == lane and kind_of(node) in SKIPPING]
             for name in [
                 name for name in own if name.startswith("former ") or any(belongs_to(name, node) for node in nodes)
             ]:

@@ -18,9 +18,11 @@ from feedline.run.changes.trials import Site, Trials
 
 START = {"count": 0, "skip": 0, "mark": None}
 
-HOLDING = ("shuffle", "pack", "bucketbatch", "max_token_bucketize", "bucket_by")
+HOLDING = ("shuffle", "pack", "bucketbatch", "max_token_bucketize", "bucket_by", "groupby")
 """The stages with a backlog. These and the other names in this package are part of the checkpoint format."""
-_REWINDABLE = (*HOLDING, "batch", "filter", "on_error", "flatten", "header", "skip", "split", "cycle", "concat", "mix")
+SKIPPING = ("on_error", "on_member_error")
+DROPPING = (*SKIPPING, "filter", "random_split")
+_REWINDABLE = (*HOLDING, *DROPPING, "batch", "flatten", "header", "skip", "split", "cycle", "concat", "mix")
 
 
 @dataclass(eq=False)
@@ -42,7 +44,9 @@ class Pair:
 
     @property
     def rewindable(self) -> bool:
-        return self.stage.name in _REWINDABLE and not hasattr(self.stage, "indices")
+        # An indexed concat, and a random split without a key, go by an item's place in all of their input.
+        by_place = hasattr(self.stage, "indices") or getattr(self.stage, "key_fn", ...) is None
+        return self.stage.name in _REWINDABLE and not by_place
 
     def walk(self) -> Iterator[Pair]:
         yield self
@@ -170,9 +174,13 @@ def in_next_pass(saved: Saved, trials: Trials) -> Saved:
 
 def _input_positions(stage: Any, mark: Any) -> list[Any]:
     if stage.name in HOLDING:
-        return [mark["backlog"]["input"]]
+        return [backlog_in(stage, mark)["input"]]
     if stage.name == "mix":
         return [mark["sources"][name]["input"] if name in mark["sources"] else START for name in stage.names]
     if stage.name == "concat":
         return list(mark)
-    return [mark["input"] if stage.name in ("on_error", "flatten", "cycle") else input_position(mark)]
+    return [mark["input"] if stage.name in (*SKIPPING, "flatten", "cycle") else input_position(mark)]
+
+
+def backlog_in(stage: Stage, mark: Any) -> Any:
+    return mark if stage.name == "groupby" else mark["backlog"]

@@ -12,24 +12,37 @@ lanes stay right.
 from __future__ import annotations
 
 import copy
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, cast
 
 from feedline.core.bitmaps import pack_indices, unpack_indices
 from feedline.core.errors import StateError
+from feedline.core.lineage import Groups, Order
 from feedline.core.marks import encode
 from feedline.core.remainder import LeftOut, leaves_out, leaving_out
-from feedline.core.stage import ENDLESS
+from feedline.core.stage import ENDLESS, Stage
 from feedline.core.stream import Stream
-from feedline.run.changes.pairing import HOLDING, START, Pair, Saved, in_next_pass
+from feedline.run.changes.pairing import DROPPING, HOLDING, SKIPPING, START, Pair, Saved, backlog_in, in_next_pass
 from feedline.run.changes.trials import Trials, can_read_twice
 
-_Step: TypeAlias = tuple[Any, Stream, Stream]
-"""An output, the stream that gave it, and that stream's last input."""
+_WINDOWED = ("bucketbatch", "max_token_bucketize")
+
+
+class _Step(NamedTuple):
+    """An output of an old stage that is run again."""
+
+    number: int
+    output: Any
+    stream: Stream
+
+    @property
+    def read(self) -> int:
+        """How many inputs the stage had read when it gave the output."""
+        return self.stream.ctx.streams[0].count()
 
 
 class Rewinder:
@@ -62,7 +75,7 @@ class Rewinder:
         if saved.mark is None:
             self._repeat(saved, len(gone))
             return dict(START)
-        method = "holding" if stage.name in HOLDING else "filter" if stage.name == "on_error" else stage.name
+        method = "holding" if stage.name in HOLDING else "dropping" if stage.name in DROPPING else stage.name
         mark = getattr(self, f"_{method}")(saved, gone)
         if saved.pair.new is None:
             return _counting_from(mark, consumed, set())
@@ -103,27 +116,17 @@ class Rewinder:
 
     # Reading
 
-    def _steps(
-        self, saved: Saved, gone: set[int], *, stage: Any = None, wrap: Any = None
-    ) -> Iterator[tuple[int, _Step]]:
+    def _steps(self, saved: Saved, gone: set[int], stage: Stage | None = None) -> Iterator[_Step]:
         """Run the old stage from its mark through the last output that is gone, or as far as that can be done."""
         if not gone or not _repeatable(saved):
             return
-        stage, seen = saved.as_it_ran(stage), deque[Stream](maxlen=2)
-
-        def observe(stream: Stream) -> None:
-            seen.append(stream)
-            if wrap is not None and stream.ctx.parent is not None and stream.ctx.parent.stage is stage:
-                stream.items = wrap(stream, stream.items) if stream.ctx.stage is not stage else stream.items
-
-        start, mark = _start(saved), saved.mark
+        stage, start, mark = saved.as_it_ran(stage), _start(saved), saved.mark
         if stage.name in _WINDOWED:
             start, mark = start - mark["given"], mark | {"given": 0}
         at_mark = {"count": start, "skip": 0, "mark": mark}
-        with suppress(Exception), self._trials.opened(stage, saved.site, at_mark, observe) as stream:
-            source = seen[0]
+        with suppress(Exception), self._trials.opened(stage, saved.site, at_mark) as stream:
             for index, output in zip(range(start, max(gone) + 1), stream.items, strict=False):
-                yield index, (output, stream, source)
+                yield _Step(index, output, stream)
 
     def _within(self, saved: Saved, gone: set[int]) -> set[int]:
         """Those of the indices that a stage's outputs reach, for a stage that may have ended before them."""
@@ -167,13 +170,13 @@ class Rewinder:
         self._splits[saved.pair].append((source, {first + (index - _start(saved)) * lanes for index in gone}, mark))
         return mark
 
-    def _filter(self, saved: Saved, gone: set[int]) -> Any:
-        """What the old filter dropped before an output that is gone is gone too."""
+    def _dropping(self, saved: Saved, gone: set[int]) -> Any:
+        """What the old stage dropped before an output that is gone is gone too."""
         source, inputs, traced = _source(saved), set[int](), 0
         passed = source.position["count"]
-        for index, (_, _, stream) in self._steps(saved, gone):
-            inputs.update(range(passed, (passed := stream.count()) - (index not in gone)))
-            traced += index in gone
+        for step in self._steps(saved, gone):
+            inputs.update(range(passed, (passed := step.read) - (step.number not in gone)))
+            traced += step.number in gone
         self._repeat(saved, len(gone) - traced)
         position = self.rewind(source, inputs)
         return position if saved.pair.new is None else _fresh_filter(saved.pair.stage.name, position)
@@ -182,8 +185,8 @@ class Rewinder:
         """An input is gone when all its parts are. One more output than is gone shows where the last input ends."""
         source, parts = _source(saved), defaultdict[int, list[int]](list)
         beyond = max(gone, default=_start(saved) - 1) + 1
-        for index, (_, _, stream) in self._steps(saved, gone | {beyond}):
-            parts[stream.count() - 1].append(index)
+        for step in self._steps(saved, gone | {beyond}):
+            parts[step.read - 1].append(step.number)
         first, given = source.position["count"], saved.mark["given"]
         passed = range(first, max(parts, default=first))
         inputs = {at for at in passed if gone.issuperset(parts[at])}
@@ -191,7 +194,7 @@ class Rewinder:
         return {"input": self.rewind(source, inputs), "given": 0, "earlier": saved.mark["earlier"] + given + len(gone)}
 
     def _holding(self, saved: Saved, gone: set[int]) -> Any:
-        source, backlog, stage = _source(saved), saved.mark["backlog"], saved.pair.stage
+        source, backlog, stage = _source(saved), backlog_in(saved.pair.stage, saved.mark), saved.pair.stage
         if "items" in backlog:
             if gone or source.starts_afresh:
                 raise StateError(
@@ -205,31 +208,19 @@ class Rewinder:
         position = self.rewind(source, inputs)
         empty = {"input": position, "ended": False, "held": pack_indices((), 0), "trace": None}
         empty["read"] = empty["oldest"] = position["count"]
-        return {"backlog": empty, {"shuffle": "scale", "pack": "used"}.get(stage.name, "given"): 0} | (
-            {"given": self.consumed[saved]} if stage.name == "bucket_by" else {}
-        )
+        own = {"shuffle": {"scale": 0}, "pack": {"used": 0}, "bucket_by": {"given": self.consumed[saved]}}
+        return empty if backlog is saved.mark else {"backlog": empty} | own.get(stage.name, {"given": 0})
 
     def _passed_on(self, saved: Saved, gone: set[int]) -> set[int]:
-        """For a stage that hands on the very objects that it read, alone or in batches: which ones are gone."""
-        stage: Any = saved.pair.old
-        if stage.name in _WINDOWED:  # Its whole window is held until the last batch has left.
+        """For a stage that hands on the very items that it read, alone or in batches: which ones are gone."""
+        if saved.pair.stage.name in _WINDOWED:  # Its whole window is held until the last batch has left.
             gone = gone | set(range(_start(saved) - saved.mark["given"], _start(saved)))
-        boxes = stage.name == "shuffle" and stage.buffer.max_bytes is None
-        read: dict[int, deque[tuple[int, Any]]] = defaultdict(deque)
-
-        def noted(stream: Stream, items: Iterator[Any]) -> Iterator[Any]:
-            for item in items:
-                item = [item] if boxes else item  # Equal items, such as small numbers, may be one object.
-                read[id(item)].append((stream.count() - 1, item))
-                yield item
-
         inputs, traced = set[int](), 0
-        with closing(self._steps(saved, gone, wrap=noted)) as steps, suppress(IndexError):  # type: ignore[type-var]
-            for index, (output, _, _) in steps:
-                indices = [read[id(item)].popleft()[0] for item in ([output] if stage.name == "shuffle" else output)]
-                if index in gone:
-                    inputs.update(indices)
-                    traced += 1
+        for step in self._steps(saved, gone):
+            if step.number in gone:
+                entry = cast("Order | Groups", step.stream.lineage).entry_of(step.number)
+                inputs.update([entry] if isinstance(entry, int) else entry)
+                traced += 1
         self._repeat(saved, len(gone) - traced)
         return inputs
 
@@ -238,7 +229,7 @@ class Rewinder:
         waiting, read = set(held), saved.mark["backlog"]["read"]
         cut = set(held) if saved.mark["used"] else set[int]()
         in_gone, in_others, traced = set(cut), set[int](), 0
-        for index, (_, stream, _) in self._steps(saved, gone):
+        for index, _, stream in self._steps(saved, gone):
             mark = encode(stream.position(), {})["mark"]
             backlog = mark["backlog"]
             before, waiting = (
@@ -284,8 +275,11 @@ class Rewinder:
     def _cycle(self, saved: Saved, gone: set[int]) -> Any:
         """It goes on in the first pass that is not all gone. What is gone of the passes after that comes again."""
         source, start, passes = _source(saved), _start(saved), saved.mark["pass"]
-        while (in_a_row := _in_a_row_from(start, gone)) and (left := self._items_left(source, in_a_row)) < in_a_row:
-            if not left and not source.position["count"]:
+        # Before a split, all lanes have to make the change in one pass.
+        shared = any(each.pair.stage.name == "split" and each.starts_afresh for each in source.walk())
+        while not shared and (in_a_row := _in_a_row_from(start, gone)):
+            left = self._items_left(source, in_a_row)
+            if left == in_a_row or left == source.position["count"] == 0:
                 break
             source, start, passes = in_next_pass(source, self._trials), start + left, passes + 1
             gone = {index for index in gone if index >= start}
@@ -322,16 +316,13 @@ class Rewinder:
         drawn = defaultdict(set, {name: set(range(items)) for name, items in tallied.items()})
         replayed, first = Counter[str](), _start(saved) + sum(tallied.values())
         later = {index for index in gone if index >= first}
-        for index, ((name, _), _, _) in self._steps(saved, later, stage=replace(stage, tag=True)):
+        for index, (name, _), _ in self._steps(saved, later, replace(stage, tag=True)):
             if index == first and replayed != Counter(tallied):
                 break
             if index in later:
                 drawn[name].add(replayed[name])
             replayed[name] += 1
         return drawn
-
-
-_WINDOWED = ("bucketbatch", "max_token_bucketize")
 
 
 def _source(saved: Saved) -> Saved:
@@ -371,7 +362,7 @@ def _repeatable(saved: Saved) -> bool:
 
 
 def _fresh_filter(name: str, position: Any) -> Any:
-    return {"input": position, "skips": {"count": 0, "since": None}} if name == "on_error" else position
+    return {"input": position, "skips": {"count": 0, "since": None}} if name in SKIPPING else position
 
 
 def _under_remainder(position: Any, gone: set[int]) -> tuple[Any, set[int]]:
