@@ -23,6 +23,7 @@ from feedline.io.media.jpeg import decode_top, size_of
 
 FFMPEG, DALI = Path(sys.prefix, "ffmpeg"), Path(sys.prefix, "dali")
 SCALE, RATIO, BATCH = (0.08, 1.0), (3 / 4, 4 / 3), 32
+FILTERS = ("BILINEAR", "BICUBIC")
 
 
 def cpu_seconds():
@@ -81,13 +82,13 @@ def crop_with_feedline(sample, rng):
     return fl.random_resized_crop(sample["image"], rng, 224), sample["label"]
 
 
-def crop_with_pillow(file, rng):
+def crop_with_pillow(file, rng, resampling="BILINEAR"):
     """The calls that torchvision's loader, `RandomResizedCrop` and `RandomHorizontalFlip` make."""
     from PIL import Image
 
     image, mirrored = Image.open(file).convert("RGB"), rng.random() < 0.5
     top, left, height, width = random_box((image.height, image.width), rng, SCALE, RATIO)
-    image = image.crop((left, top, left + width, top + height)).resize((224, 224), Image.Resampling.BILINEAR)
+    image = image.crop((left, top, left + width, top + height)).resize((224, 224), Image.Resampling[resampling])
     return np.array(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else image)
 
 
@@ -167,7 +168,7 @@ def huffman_codes_alone(samples):
     for path, _ in samples:
         size = size_of(data := Path(path).read_bytes())
         box = random_box(size, rng, SCALE, RATIO)
-        decode_top(data, size, box.top + box.height - 32, 8, exact=False)  # At that scale it reads 32 rows more.
+        decode_top(data, size, box.top + box.height - 32, 8)  # At that scale it reads 32 rows more.
     return len(samples), sum(label for _, label in samples)
 
 
@@ -224,13 +225,15 @@ def sharp_large_crops(bench: Bench) -> None:
     race_crops(bench, "tiled", partial(tiled, (2048, 1536)), bench.size(32, quick=8), 5, rounds=2)
 
 
-def centre_with_pillow(file):
+def centre_with_pillow(file, resampling="BILINEAR"):
     from PIL import Image
 
     image = Image.open(file).convert("RGB")
     width, height = (256 * side // min(image.size) for side in image.size)
     left, top = round((width - 224) / 2), round((height - 224) / 2)
-    return np.array(image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + 224, top + 224)))
+    return np.array(
+        image.resize((width, height), Image.Resampling[resampling]).crop((left, top, left + 224, top + 224))
+    )
 
 
 @workload("How far the crops are from Pillow's, and whether ResNet-50 agrees")
@@ -239,6 +242,7 @@ def agreement(bench: Bench) -> None:
 
     Distances are in levels of 255. The classifier is microsoft/resnet-50, which is downloaded. Many random crops show
     no clear object, and there the first class is a toss-up, so those that it is sure of are also counted apart.
+    Pillow's bicubic filter against its bilinear one shows how much a harmless change moves the classes.
     """
     import io
 
@@ -247,30 +251,34 @@ def agreement(bench: Bench) -> None:
 
     from bench.photographs import fitted, jpeg, tiled
 
-    model, pairs = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval(), []
+    def random_crops(data, seed):
+        with_pillow = (crop_with_pillow(io.BytesIO(data), np.random.default_rng(seed), name) for name in FILTERS)
+        return fl.random_resized_crop(data, np.random.default_rng(seed)), *with_pillow
+
+    def central_crops(data):
+        return fl.center_crop(data), *(centre_with_pillow(io.BytesIO(data), name) for name in FILTERS)
+
+    model, triples = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval(), []
     for name, pictures, each in ("500x375", fitted((500, 375)), 5), ("2048x1536", tiled((2048, 1536)), 1):
         files = [jpeg(picture) for picture in pictures[: bench.size(7, quick=1)]]
-        random = [
-            (fl.random_resized_crop(data, np.random.default_rng(seed)), crop_with_pillow(io.BytesIO(data), rng))
-            for seed, data in enumerate(files * each)
-            for rng in [np.random.default_rng(seed)]
-        ]
-        central = [(fl.center_crop(data), centre_with_pillow(io.BytesIO(data))) for data in files]
-        for kind, crops in ("random", random), ("central", central):
-            distances = np.abs(np.diff(np.array(crops, np.int16), axis=1))
+        random = [random_crops(data, seed) for seed, data in enumerate(files * each)]
+        for kind, crops in ("random", random), ("central", [*map(central_crops, files)]):
+            distances = np.abs(np.diff(np.array(crops, np.int16)[:, :2], axis=1))
             bench.value(f"mean distance, {kind} crops of {name}", distances.mean(), "levels")
             bench.value(f"99th percentile, {kind} crops of {name}", np.percentile(distances, 99), "levels")
-        pairs += random + central
+            triples += crops
 
     def chances(images):
         with torch.inference_mode():
             batches = fl.normalize(np.stack(images), dtype=torch.float32, layout="channels_last").split(8)
             return torch.cat([model(batch).logits.softmax(1) for batch in batches])
 
-    ours, pillows = map(chances, zip(*pairs, strict=True))
-    same, sure = (ours.argmax(1) == pillows.argmax(1)).float(), pillows.amax(1) > 0.5
-    bench.value(f"same first class, of {len(pairs)} crops", 100 * same.mean(), "%")
-    bench.value(f"same first class, of the {sure.sum()} that it is over 50% sure of", 100 * same[sure].mean(), "%")
+    ours, bilinear, bicubic = map(chances, zip(*triples, strict=True))
+    sure = bilinear.amax(1) > 0.5
+    for side, found in ("feedline", ours), ("Pillow's bicubic", bicubic):
+        same = 100 * (found.argmax(1) == bilinear.argmax(1)).float()
+        bench.value(f"same first class, {side}, {len(same)} crops", same.mean(), "%")
+        bench.value(f"same first class, {side}, {sure.sum()} over 50% sure", same[sure].mean(), "%")
 
 
 def write_recordings(folder, seconds):

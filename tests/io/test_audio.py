@@ -41,9 +41,9 @@ def test_a_segment_of_a_long_file_is_found_without_reading_up_to_it(kind):
     class Counting(io.BytesIO):
         count = 0
 
-        def readinto(self, buffer):
-            self.count += (length := super().readinto(buffer))
-            return length
+        def read(self, length):
+            self.count += len(data := super().read(length))
+            return data
 
     file = Counting(audio_file(kind, seconds=60))
     assert len(fl.decode_audio(file, offset=50, duration=1)[0]) == 22_050
@@ -77,6 +77,13 @@ def test_a_wav_file_that_was_written_to_a_pipe_is_whole():
     data = bytearray(audio_file("wav"))
     data[4:8] = data[40:44] = b"\xff" * 4
     assert len(fl.decode_audio(data)[0]) == 4 * 22_050
+
+
+def test_a_rate_that_cannot_be_right_is_not_resampled():
+    soundfile.write(file := io.BytesIO(), np.zeros(1000), 2, format="wav")
+    with pytest.raises(fl.DataError, match="states a rate of 2,"):
+        fl.decode_audio(file, 16_000)
+    assert fl.decode_audio(file)[1] == 2
 
 
 def test_mp3_in_a_wav_file_is_whole():

@@ -39,3 +39,40 @@ def test_each_member_has_its_own_draws_whatever_the_others_do():
         )
 
     assert len(set(draws(None))) == 3 and draws(0) == draws(None)[1:]
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    (path := tmp_path / "n.txt").write_text("".join("x\n" if n % 7 == 4 else f"{n}\n" for n in range(40)))
+    return fl.read_lines(path)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "gather",
+    [
+        lambda pipe: pipe.batch(5),
+        lambda pipe: pipe.bucket_by(len, 5).shuffle(2),
+        lambda pipe: fl.mix({"a": pipe.header(20).bucketbatch(3), "b": pipe.skip(20).max_token_bucketize(9)}).filter(
+            len
+        ),
+    ],
+)
+def test_the_origins_of_a_batch_are_those_of_the_members_that_are_left(numbers, gather, workers):
+    with fl.Loader(gather(numbers).map_each(int, on_error="skip").collate(), workers) as loader:
+        found = [(batch.tolist(), [origin.index for origin in loader.origins()]) for batch in loader]
+    assert all(batch == origins for batch, origins in found)
+    assert sorted(n for batch, _ in found for n in batch) == [n for n in range(40) if n % 7 != 4]
+
+
+def test_no_origin_is_left_out_of_a_batch_that_a_map_may_have_reordered(numbers):
+    loader = fl.Loader(numbers.batch(5).map(lambda batch: batch[::-1]).map_each(int, on_error="skip"))
+    assert (next(iter(loader)), [origin.index for origin in loader.origins()]) == ([3, 2, 1, 0], [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("options", [{}, {"on_error": "skip", "max_skips": 0}])
+def test_an_error_names_the_line_of_its_member(numbers, options, workers):
+    with fl.Loader(numbers.batch(6).map_each(int, **options), workers) as loader, pytest.raises(ValueError) as caught:
+        list(loader)
+    assert any(note.endswith("n.txt, line 5).") and ";" not in note for note in caught.value.__notes__)

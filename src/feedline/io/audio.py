@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _FILTER_REACH = 200
 """How far the resampler looks to each side of a sample, in samples of the lower of the two rates."""
+_MOST_UPSAMPLING = 256
 
 
 def decode_audio(
@@ -56,6 +57,10 @@ def read_segment(track: Track, rate: int, mono: bool, start: int, count: int | N
     """`count` samples from `start`, both counted at `rate`, as resampling the whole track would give them."""
     if rate == track.rate:
         return _mixed(track.read(start, None if count is None else start + count), mono)
+    if rate > _MOST_UPSAMPLING * track.rate:  # A few wrong bytes in a small file would otherwise cost gigabytes.
+        raise DataError(
+            f"The audio states a rate of {track.rate:,}, so it is taken for damaged.\nLeave rate out to read it."
+        )
     # The two rates have a sample at the same instant once in each period. Reading starts at such an instant, and takes
     # a margin on both sides for the resampler's filter.
     common = math.gcd(rate, track.rate)

@@ -183,8 +183,7 @@ class _Image:
             return resizing.nearest(self.file().pixels("raw"), box, target)
         factor, pixels = geometry.reduction(box, target), None
         if self._jpeg_size:
-            exact = target == (box.height, box.width)
-            pixels = jpeg.decode_top(self._data, self.size, box.top + box.height, factor, exact=exact)
+            pixels = jpeg.decode_top(self._data, self.size, box.top + box.height, factor)
         if pixels is None:
             factor = self.file().reduce((self.size[0] // factor, self.size[1] // factor))
             pixels = self.file().pixels(self._mode)

@@ -23,7 +23,7 @@ class Batch(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE | Trait.SKIPS_BY_INDEX
+        return Trait.PORTABLE | Trait.SKIPS_BY_INDEX | Trait.GATHERS
 
     @property
     def label(self) -> str:

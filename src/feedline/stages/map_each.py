@@ -22,8 +22,8 @@ from feedline.workers.failures import Caught
 MAX_MEMBERS = 2**24
 """The journal of skips knows a member by the number `batch * MAX_MEMBERS + member`."""
 
-_BATCHING = ("batch", "bucketbatch", "max_token_bucketize", "bucket_by")
-_PASSING = ("shuffle", "filter", "header", "skip", "cycle", "concat", "prefetch", "on_member_error")
+_SELECTS = Trait.KEEPS_NUMBERS | Trait.ONE_FOR_ONE | Trait.REOPENS
+"""A stage with any of these, unless it is a map, only chooses which items come and in what order."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,10 @@ class SkipMembers(Dropping):
 
 def members_in_place(stage: Stage) -> bool:
     """Whether a stage's outputs are batches with their members where batching put them. Any other map may sort them."""
-    if stage.name in _BATCHING:
+    if Trait.GATHERS in stage.traits:
         return True
-    keeps = isinstance(stage.fn, OverMembers) if isinstance(stage, Map) else stage.name in _PASSING
+    if isinstance(stage, Map):
+        keeps = isinstance(stage.fn, OverMembers)
+    else:
+        keeps = len(stage.inputs) > 1 or bool(stage.inputs and stage.traits & _SELECTS)
     return keeps and all(map(members_in_place, stage.inputs))

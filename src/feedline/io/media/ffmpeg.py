@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from feedline.core.errors import DataError
 from feedline.core.extras import require
-from feedline.io.media.files import read_at
+from feedline.io.media.files import Reader, read_at
 
 MAX_DECODED_BYTES = 1 << 32
 MAX_FRAME_PIXELS = 1 << 26
@@ -19,34 +18,12 @@ _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ivf,gif,h264,hevc,ogg,mp3,aac,f
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(MAX_FRAME_PIXELS)}
 
 
-class _Reader:
-    """A position of its own in a file, so that two containers can share it. It has no name for FFmpeg to go by."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self._at = file, 0
-        self._size: int = file.seek(0, io.SEEK_END)
-
-    def read(self, length: int) -> bytes:
-        data = read_at(self._file, self._at, length) if self._at < self._size else b""
-        self._at += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (at := offset + (0, self._at, self._size)[whence]) < 0:
-            return -1
-        self._at = at
-        return at
-
-    def tell(self) -> int:
-        return self._at
-
-
 @contextmanager
 def container_of(file: Any, kind: str) -> Iterator[Any]:
     """Open `file`, and turn FFmpeg's errors within the block into `DataError`s. `kind` is "audio" or "video"."""
     av = require("av", kind, f"Decoding this {kind}")
     try:
-        container = av.open(_Reader(file), "r", options=_OPTIONS, metadata_errors="replace")
+        container = av.open(Reader(file), "r", options=_OPTIONS, metadata_errors="replace")
     except (av.FFmpegError, OverflowError) as error:
         raise DataError(
             f"The data is cut, damaged, or not {kind} of a known format: it starts with {read_at(file, 0, 16)!r}."

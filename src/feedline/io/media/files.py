@@ -49,3 +49,25 @@ def read_at(file: Any, start: int, length: int) -> bytes:
     file.seek(start)
     data: bytes = file.read(length)
     return data
+
+
+class Reader:
+    """A file as a C library gets it: with a position of its own, no name to go by, and no exception for a bad seek."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._at = file, 0
+        self._size: int = file.seek(0, io.SEEK_END)
+
+    def read(self, length: int) -> bytes:
+        data = read_at(self._file, self._at, length) if self._at < self._size else b""
+        self._at += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (at := offset + (0, self._at, self._size)[whence]) < 0:
+            return -1
+        self._at = at
+        return at
+
+    def tell(self) -> int:
+        return self._at

@@ -36,7 +36,7 @@ def decode_whole(data: bytes, at_least: Size | None) -> Any:
         return None
 
 
-def decode_top(data: bytes, size: Size, rows: float, factor: int, *, exact: bool) -> Any:
+def decode_top(data: bytes, size: Size, rows: float, factor: int) -> Any:
     """At least the first `rows` rows, `factor` times smaller. Otherwise as `decode_whole`.
 
     simplejpeg cannot decode a region, but it stops at the height that the header gives, so that is made smaller. It
@@ -55,7 +55,7 @@ def decode_top(data: bytes, size: Size, rows: float, factor: int, *, exact: bool
     pixels = np.empty((-(-height // factor), -(-width // factor), 3), np.uint8)
     scale = {} if factor == 1 else {"min_height": pixels.shape[0], "min_width": pixels.shape[1]}
     try:
-        decoded = libraries.optional("simplejpeg").decode_jpeg(data, fastupsample=not exact, buffer=pixels, **scale)
+        decoded = libraries.optional("simplejpeg").decode_jpeg(data, buffer=pixels, **scale)
     except ValueError as error:
         return pixels if at is not None and _ROWS_LEFT_OVER in str(error) else None
     return pixels if decoded.shape == pixels.shape else None

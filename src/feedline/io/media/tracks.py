@@ -17,7 +17,7 @@ from feedline.core.errors import DataError
 from feedline.core.extras import require
 from feedline.io.media import ffmpeg
 from feedline.io.media.completeness import check_whole
-from feedline.io.media.files import read_at
+from feedline.io.media.files import Reader, read_at
 
 SHORTER = "Decode a part of it, with offset= and duration=."
 
@@ -54,7 +54,7 @@ def _with_libsndfile(file: Any) -> Any:
     soundfile = require("soundfile", "audio", "Decoding audio")
     file.seek(0)
     try:
-        sound = soundfile.SoundFile(file.fileno() if type(file) is io.FileIO else file, "r", closefd=False)
+        sound = soundfile.SoundFile(file.fileno() if type(file) is io.FileIO else Reader(file), "r", closefd=False)
     except soundfile.LibsndfileError:
         return None
     # A FLAC file that was streamed does not state its length, and that of MP3 in a WAV file is a guess.

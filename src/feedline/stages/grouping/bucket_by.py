@@ -38,7 +38,8 @@ class BucketBy(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE | Trait.REREADS.when(self.buffer.buffer_size is None)
+        unbounded = self.buffer.buffer_size is None
+        return Trait.GATHERS | Trait.GROUPS_BY_CONTENT | Trait.PORTABLE | Trait.REREADS.when(unbounded)
 
     @property
     def draws(self) -> bool:

@@ -136,7 +136,7 @@ class BucketBatch(_Windowed):
 
     @property
     def traits(self) -> Trait:
-        return Trait.GROUPS_BY_CONTENT | Trait.PORTABLE.when(self.sort_key in (None, len, sorted))
+        return Trait.GATHERS | Trait.GROUPS_BY_CONTENT | Trait.PORTABLE.when(self.sort_key in (None, len, sorted))
 
     @property
     def label(self) -> str:
@@ -215,7 +215,8 @@ class MaxTokenBucketize(_Windowed):
     @property
     def traits(self) -> Trait:
         return (
-            Trait.GROUPS_BY_CONTENT
+            Trait.GATHERS
+            | Trait.GROUPS_BY_CONTENT
             | Trait.PORTABLE.when(self.len_fn is len)
             | Trait.REREADS.when(self.buffer == BufferSpec(None))
         )
