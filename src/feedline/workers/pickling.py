@@ -170,8 +170,12 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._reduce_class(obj) if issubclass(kind, type) else NotImplemented
 
     def _reduce_array(self, array: Any) -> Any:
-        if self._arrays is None or array.nbytes < LARGE_ARRAY or array.dtype.hasobject:
+        if self._arrays is None or array.dtype.hasobject:
             return NotImplemented
+        if array.nbytes < LARGE_ARRAY:
+            # NumPy's own pickle is rebuilt by a Python function, which takes the trainer three times as long.
+            plain = array.size and array.dtype.kind in "biufc" and array.flags.c_contiguous
+            return (self._ndarray, (array.shape, array.dtype, pickle.PickleBuffer(array))) if plain else NotImplemented
         placeholder = pickle.PickleBuffer(bytearray())
         self._placeholders[id(placeholder)] = placeholder
         self._arrays.append(array)

@@ -20,7 +20,7 @@ _REPLY_SECONDS = 0.02
 _AHEAD_ITEMS, _AHEAD_BYTES, _AHEAD_REPLIES = 16, 64 * 2**20, 3
 """What a rank keeps ready beyond one reply for each lane: this many items or replies, within this many bytes."""
 _MARK_SECONDS = 5e-3
-"""The consumer's time from one position to the next. A trainer's step is longer, so each of its items gets one."""
+"""The consumer's time on a lane's items from one position to the next. A step is longer, so each batch gets one."""
 _MOST_BETWEEN_MARKS = 1024
 _MOST_DEATHS_IN_A_ROW = 10
 """At different places. Those are more likely preemptions than the lane's own fault."""
@@ -126,7 +126,7 @@ class Connection:
         longest = min(max(_REPLY_SECONDS, pool.size * pool.handover / HANDOVER_SHARE), LONGEST_CHUNK_SECONDS)
         self._seconds = min(max(1e-3, 2 * self._seconds), longest)
         if self._received_items:
-            fit = int(_MARK_SECONDS * self._received_items / max(now - self._received_at, 1e-9))
+            fit = int(_MARK_SECONDS * lanes * self._received_items / max(now - self._received_at, 1e-9))
             self._spacing = max(1, min(fit, 2 * self._spacing, _MOST_BETWEEN_MARKS))
         self._received_at, self._received_items = now, items
         busy = -(-_AHEAD_REPLIES * pool.size // lanes)

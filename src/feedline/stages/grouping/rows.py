@@ -67,7 +67,9 @@ class Rows:
 
     def tokens(self, item: Any) -> Tokens:
         """An item as checked arrays, with the end token."""
-        is_dict = type(item) is not np.ndarray and isinstance(item, Mapping)
+        if type(item) is np.ndarray and item.dtype is self.plain_dtype and item.ndim == 1:
+            return item if self.plain_end is None else np.concatenate((item, self.plain_end))
+        is_dict = type(item) is dict or (type(item) not in (np.ndarray, list) and isinstance(item, Mapping))
         if not is_dict and self._bare == "tokens":
             array = _array("tokens", item)
             if array.shape[1:] == self._layout["tokens"]:  # type: ignore[index]
