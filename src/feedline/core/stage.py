@@ -103,6 +103,8 @@ class Trait(enum.Flag):
     """Each output is a list of input items, in the order of its origins."""
     NAMES_INPUTS = enum.auto()
     """It has `names`, one for each input."""
+    COUNTS_IN_MARK = enum.auto()
+    """Its mark holds counts that the user reads, and which an earlier mark and a number to skip cannot tell."""
 
     def when(self, condition: object) -> Trait:
         return self if condition else Trait.NONE

@@ -90,7 +90,7 @@ class Loader(Generic[T_co]):
     ) -> None:
         self._stage = stage_of("pipe", pipe)
         self._options = {name: value for name, value in locals().items() if name not in ("self", "pipe")}
-        self._workers = loader_pool(workers, start_method, max_bytes)
+        self._workers = loader_pool(workers, start_method, max_bytes, timed=timeout is not None)
         self._given_seed = None if seed is None else checks.integer("seed", seed)
         self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
         self._prefetch: BufferSpec | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -13,7 +13,7 @@ from feedline.core.stream import drain
 from feedline.core.terminal import log
 from feedline.io.remote import redact
 from feedline.io.writing.notes import Progress, cannot_resume, claim_pattern
-from feedline.io.writing.shards import ShardSpec, ShardWriter
+from feedline.io.writing.shards import ShardSpec, ShardWriter, checksum_of
 from feedline.loader.loader import Loader
 
 _ITEMS_BETWEEN_STATES = 1024
@@ -37,48 +37,43 @@ class WritingJob:
         writer = ShardWriter(self.spec, self.lane, self.lanes)
         note = destination.note_path("progress", self.lane)
         loader = source if isinstance(source, Loader) else None
-        settings = {"max_items": self.spec.max_items, "max_bytes": self.spec.max_bytes, "lanes": self.lanes}
-        settings |= {"types": writer.encoder.learned(), "loader": loader is not None}
+        limits = {"max_items": self.spec.max_items, "max_bytes": self.spec.max_bytes}
+        settings = {**limits, "lanes": self.lanes, "types": writer.encoder.learned(), "loader": loader is not None}
         if self.rank is not None and self.split:
-            claim_pattern(destination, self.rank, None)
+            claim_pattern(destination, self.rank)
         saved = Progress.load(destination, note, settings) if self.resume else None
         if saved is not None:
             self._restore(saved, note, writer, loader)
         if saved is None or not saved.finished or loader is None:
-            with ExitStack() as stack:
-                items = iter(source)
-                if items is not source and hasattr(items, "close"):
-                    stack.callback(items.close)
+            with _opened(source) as items:
                 if saved is not None and loader is None and drain(items, saved.behind) < saved.behind:
                     raise cannot_resume(note, f"the input has fewer than the {saved.behind:,} items that were written")
                 counted = _Counted(loader if self.resume else None, writer.items, show)
-                stream = counted.items(items)
-                if saved is None:
-                    stream = self._claimed(stream)
-
-                def save(finished: bool) -> None:
+                for finished in self._write(counted.items(items), writer, fresh=saved is None):
                     if self.resume:
                         written = writer.shards, writer.items, writer.encoder.learned()
                         Progress(settings, *written, *counted.place_at(writer.items), finished).save(destination, note)
-
-                if not self.resume:
-                    destination.delete(note)
-                elif saved is None:
-                    save(False)
-                for _ in writer.write(stream):
-                    save(False)
-                save(True)
+                    elif not writer.shards:
+                        destination.delete(note)
         if (destination.numbered or not writer.shards) and destination.exists(stale := writer.path(writer.shards)):
             advice = "Delete such shards, or a pattern will read them too."
             log.warning("%s is left from an earlier run. %s", redact(stale), advice)
         return list(map(writer.path, range(writer.shards)))
 
-    def _claimed(self, items: Iterator[Any]) -> Iterator[Any]:
-        if self.rank is None or self.split or not (first := list(islice(items, 1))):
-            return items
-        encoded, _ = self.spec.new_encoder().prepare(first[0], 0)
-        claim_pattern(self.spec.destination, self.rank, repr(encoded).encode())
-        return chain(first, items)
+    def _write(self, items: Iterator[Any], writer: ShardWriter, *, fresh: bool) -> Iterator[bool]:
+        """Yield whether the job is finished: before a fresh job writes, after each whole shard, and at the end."""
+        checksums = []
+        if fresh and self.rank is not None and not self.split and (first := list(islice(items, 1))):
+            checksums.append(checksum_of(self.spec.new_encoder().prepare(first[0], 0)[0]))
+            claim_pattern(self.spec.destination, self.rank, checksums)
+            items, writer.checksum = chain(first, items), 0
+        if fresh:
+            yield False
+        for _ in writer.write(items):
+            yield False
+        if self.rank is not None and writer.checksum is not None:
+            claim_pattern(self.spec.destination, self.rank, [*checksums, writer.checksum])
+        yield True
 
     def _restore(self, saved: Progress, note: str, writer: ShardWriter, loader: Loader[Any] | None) -> None:
         destination = self.spec.destination
@@ -98,6 +93,17 @@ class WritingJob:
                 raise cannot_resume(note, str(error).partition("\n")[0].rstrip(".")) from error
             if not saved.finished:
                 loader.advance(saved.behind)
+
+
+@contextmanager
+def _opened(source: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """An iterator that is closed afterwards, unless it is the user's own."""
+    items = iter(source)
+    try:
+        yield items
+    finally:
+        if items is not source and hasattr(items, "close"):
+            items.close()
 
 
 class _Counted:

@@ -69,6 +69,8 @@ class Placement:
     """The most items in flight. With `None`, a few chunks for each worker."""
     max_bytes: int | None = None
     """The most bytes in flight."""
+    timed: bool = False
+    """Each call has a timeout."""
 
     def tuner(self, pool: Pool) -> Tuner | None:
         """What adjusts the pool's size, if that is "auto"."""
@@ -99,7 +101,7 @@ def own_pool(
 
 
 def loader_pool(
-    workers: int | Literal["auto"] | PoolSpec, start_method: StartMethod, max_bytes: MaxBytes
+    workers: int | Literal["auto"] | PoolSpec, start_method: StartMethod, max_bytes: MaxBytes, *, timed: bool = False
 ) -> Placement | None:
     """Check a loader's `workers`. `None` means that there are none."""
     checks.one_of("start_method", start_method, ("spawn", "fork"))
@@ -111,7 +113,8 @@ def loader_pool(
         spec = Processes(cast(Size, size), start_method)
     else:
         return None
-    return Placement(spec, max_bytes=BYTES_PER_WORKER * most_workers(spec) if max_bytes == "auto" else max_bytes)
+    budget = BYTES_PER_WORKER * most_workers(spec) if max_bytes == "auto" else max_bytes
+    return Placement(spec, max_bytes=budget, timed=timed)
 
 
 def most_workers(spec: PoolSpec) -> int:

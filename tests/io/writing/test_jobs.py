@@ -207,3 +207,16 @@ def test_ranks_may_write_the_same_items_to_one_pattern_but_not_others(tmp_path, 
     with pytest.raises(fl.FeedlineError, match="Rank 2 would overwrite"):
         write(2, [3, 4])
     assert list(map(json.loads, (tmp_path / "a.jsonl").read_text().split())) == [1, 2]
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "tar", "parquet"])
+def test_ranks_whose_items_differ_only_later_are_told_at_the_end(tmp_path, monkeypatch, extension):
+    def write(rank, last):
+        monkeypatch.setenv("WORLD_SIZE", "3")
+        monkeypatch.setenv("RANK", str(rank))
+        fl.write_shards([{"txt": "a"}, {"txt": last}], tmp_path / f"a.{extension}")
+
+    write(0, "b")
+    write(1, "b")
+    with pytest.raises(fl.FeedlineError, match="Rank 2 has overwritten"):
+        write(2, "c")

@@ -86,3 +86,15 @@ def test_origins_name_the_source_and_record_through_later_buffers(stop, by):
     loader = fl.Loader(pipe.bucket_by(len, 5, buffer_size=40))
     for batch in islice(loader, 400):
         assert set(batch) <= {f"{origin.source}{origin.index}" for origin in loader.origins()}
+
+
+@pytest.mark.slow
+def test_the_counts_after_each_batch_are_the_same_when_workers_run_the_lanes():
+    sources = {name: fl.items(range(900)).shuffle().map(lambda n: [n] * (1 + n % 9)) for name in "ab"}
+    pipe = fl.mix(sources, {"a": 3, "b": 1}, by=len, stop="never").pack(16).batch(2).collate()
+
+    def counts(workers):
+        with fl.Loader(pipe, workers=workers, lanes=2) as loader:
+            return [loader.stats()["sources"] for at, _ in zip(range(600), loader, strict=False) if at % 37 == 0]
+
+    assert counts(1) == counts(0)

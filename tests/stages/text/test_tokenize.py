@@ -1,5 +1,6 @@
 import inspect
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -156,3 +157,19 @@ def test_the_tokenizer_gets_many_texts_to_a_call(options):
     texts = fl.items(["a"] * 3000) if "lanes" in options else fl.items(iter(["a"] * 3000))
     with fl.Loader(texts.tokenize(counting).pack(3000), **options) as loader:
         assert max(row["tokens"].max() for row in loader) >= 8
+
+
+class Hanging(tiktoken.Encoding):
+    def encode_ordinary(self, text):
+        if text == "hang":
+            threading.Event().wait()
+        return super().encode_ordinary(text)
+
+
+@pytest.mark.slow
+def test_a_timeout_covers_a_tokenizer_in_a_worker_that_runs_whole_lanes():
+    hanging = Hanging("hangs", pat_str=".", mergeable_ranks={bytes([n]): n for n in range(256)}, special_tokens={})
+    rows = fl.items(["a"] * 20 + ["hang"] + ["b"] * 19).tokenize(hanging).pack(4)
+    with fl.Loader(rows, workers=1, lanes=2, timeout=1) as loader, pytest.raises(fl.WorkerError) as caught:
+        list(loader)
+    assert "timeout=1" in str(caught.value) and "item 20" in str(caught.value)

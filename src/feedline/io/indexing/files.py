@@ -7,6 +7,7 @@ and a mapped file that is cut kills the process.
 from __future__ import annotations
 
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -111,6 +112,8 @@ class _File(RandomFile):
         self.name, self.size = stored.name, stored.size
         self._stored, self._files = stored, files
         self._tables = files.caches.tables
+        self._key = f"{stored.path} {stored.size} {stored.modified} {stored.sample}"
+        """A string, which is hashed only once."""
         self._companions: dict[str, RandomFile] = {}
 
     def companion(self, path: str, size: int) -> RandomFile:
@@ -119,9 +122,9 @@ class _File(RandomFile):
         return self._companions[path]
 
     def remembered(self, key: Hashable, make: Callable[[], T], nbytes: int) -> T:
-        value: T = self._tables.get((self._stored, key))
-        if value is None:
-            self._tables.put((self._stored, key), value := make(), nbytes)
+        if (entry := self._tables.peek((self._key, key))) is not None:
+            return entry[0]  # type: ignore[no-any-return]
+        self._tables.put((self._key, key), value := make(), nbytes)
         return value
 
 
@@ -146,7 +149,8 @@ class _Local(_File):
         super().__init__(stored, files)
         self.local_path = stored.path
         self._descriptors = files.caches.descriptors
-        self._key = f"{stored.path} {stored.modified}"
+        self._last: Callable[[], _Descriptor | None] = lambda: None
+        """A weak reference, which saves asking the cache for each read."""
         self._modified = stored.modified
         self._empty = np.empty
 
@@ -164,22 +168,26 @@ class _Local(_File):
     def array(self, offset: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         size = count * dtype.itemsize
         if 0 <= offset <= offset + size <= self.size:
-            values, descriptor = self._empty(count, dtype), self._descriptor()
+            values = self._empty(count, dtype)
+            if (descriptor := self._last()) is not None and descriptor.reads_left > 0:  # As `_descriptor` does.
+                descriptor.reads_left -= 1
+            else:
+                descriptor = self._descriptor()
             if os.preadv(descriptor.number, (values,), offset) == size:  # type: ignore[arg-type, unused-ignore]
                 return values
         return super().array(offset, count, dtype)
 
     def verify(self) -> None:
-        self._descriptor().reads_left = 0
-        self._descriptor()
+        descriptor = self._descriptor()  # The name keeps it open.
+        self._check(descriptor.number)
 
     def _descriptor(self) -> _Descriptor:
-        descriptor: _Descriptor | None = self._descriptors.get(self._key)
-        if descriptor is None:
-            self._descriptors.put(self._key, descriptor := _Descriptor(self._stored.path))
-        if descriptor.reads_left <= 0:
+        descriptor = self._last()
+        if descriptor is None or descriptor.reads_left <= 0:
+            if (descriptor := self._descriptors.get(self._key)) is None:
+                self._descriptors.put(self._key, descriptor := _Descriptor(self._stored.path))
             self._check(descriptor.number)
-            descriptor.reads_left = _READS_BETWEEN_CHECKS
+            self._last, descriptor.reads_left = weakref.ref(descriptor), _READS_BETWEEN_CHECKS
         descriptor.reads_left -= 1
         return descriptor
 

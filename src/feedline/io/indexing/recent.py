@@ -14,6 +14,8 @@ class Recent:
         self.dropped = 0
         """The weight of all that has been dropped."""
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self.peek = self._entries.get
+        """The value and its weight, or `None`. It is faster than `get`, and does not count as a use."""
         self._weight = 0
         self._lock = threading.Lock()
 

@@ -106,16 +106,16 @@ class _IdxDocuments(FileIndex):
 
     def __init__(self, file: RandomFile, idx: Idx, max_record_bytes: int) -> None:
         self._idx, self._dtype, self._limit = idx, idx.dtype, max_record_bytes
-        self.records = idx.documents
+        self._width, self.records = idx.dtype.itemsize, idx.documents
         self.checksum = zlib.crc32(idx.offsets(file, 0, min(idx.documents, 64)).astype("<i8").tobytes())
 
     def record(self, file: RandomFile, number: int) -> Any:
-        page, number = divmod(number, _PAGE_DOCUMENTS)
-        offsets = file.remembered(page, lambda: self._page(file, page * _PAGE_DOCUMENTS), 9 * _PAGE_DOCUMENTS)
-        start = offsets[number]
-        if (size := offsets[number + 1] - start) > self._limit:
+        at = number % _PAGE_DOCUMENTS
+        offsets = file.remembered(number - at, lambda: self._page(file, number - at), 9 * _PAGE_DOCUMENTS)
+        start = offsets[at]
+        if (size := offsets[at + 1] - start) > self._limit:
             raise _too_large(file, start, size, self._limit)
-        return file.array(start, size // self._dtype.itemsize, self._dtype)
+        return file.array(start, size // self._width, self._dtype)
 
     def _page(self, file: RandomFile, start: int) -> array[int]:
         return array("q", self._idx.offsets(file, start, min(start + _PAGE_DOCUMENTS, self.records)).tobytes())

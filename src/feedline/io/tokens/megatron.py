@@ -82,11 +82,15 @@ class Idx:
         file = data.companion(self.path, self.size)
         stored = max(0, min(stop + 1, self.boundaries) - start)
         place = _HEADER.size + 12 * self.sequences + 8 * min(start, self.boundaries)
-        unclosed = np.arange(start + stored, stop + 1) + (self.last_boundary - self.boundaries)
-        firsts = np.concatenate([file.array(place, stored, np.dtype("<i8")), unclosed])
+        firsts = file.array(place, stored, np.dtype("<i8"))
+        if stop >= self.boundaries:
+            unclosed = np.arange(start + stored, stop + 1) + (self.last_boundary - self.boundaries)
+            firsts = np.concatenate([firsts, unclosed])
         low, high = int(firsts[0]), int(firsts[-1])
         if low < 0 or (low and not start) or high > self.sequences or (firsts[1:] < firsts[:-1]).any():
             raise _damaged(file, f"the documents from number {start:,} on are out of order")
+        if high - low <= _PIECE:
+            return self._sequence_offsets(file, data.size, low, high)[firsts - low]
         offsets = np.empty(len(firsts), np.int64)
         # A document may have any number of sequences, so those are read in pieces of bounded size.
         for first in range(low, high + 1, _PIECE):
@@ -104,7 +108,7 @@ class Idx:
         lengths = file.array(_HEADER.size + 4 * start, stop - start, np.dtype("<i4")).astype(np.int64)
         first, width = int(offsets[0]), self.dtype.itemsize
         sound = first >= 0 and not first % width and (start or not first) and offsets[-1] <= end
-        if not sound or (lengths < 0).any() or (np.diff(offsets) != lengths * width).any():
+        if not sound or (lengths < 0).any() or (offsets[1:] - offsets[:-1] != lengths * width).any():
             raise _damaged(file, f"the lengths and offsets of the sequences from number {start:,} on disagree")
         return offsets
 

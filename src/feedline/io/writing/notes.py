@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from feedline.core.errors import FeedlineError, StateError
@@ -59,21 +59,24 @@ def cannot_resume(path: str, why: str) -> StateError:
     )
 
 
-def claim_pattern(destination: Destination, rank: int, first_item: bytes | None) -> None:
+def claim_pattern(destination: Destination, rank: int, checksums: Sequence[int] = ()) -> None:
     """Refuse to write if another rank writes other items to the same names, now or earlier.
 
     Each rank leaves a note and then looks for the others', so of two that start together at least one sees the other.
-    Ranks that were not given different lanes pass their first item: if that is the same, so are their files.
+    Ranks that were not given different lanes may have the same items, which is harmless. They pass a checksum of their
+    first item before they write, and at the end that and a checksum of all.
     """
     own = destination.note_path(f"rank-{rank}")
-    content = f"rank {rank}" if first_item is None else f"first item {zlib.crc32(first_item)}"
+    content = "".join(f"{each};" for each in checksums or [f"rank {rank}"]).encode()
     with destination.create(own) as file:
-        file.write(content.encode())
+        file.write(content)
     for other in destination.matching(destination.note_path("rank-\0").split("\0")):
-        if other != own and destination.read(other) not in (None, content.encode()):
+        theirs = None if other == own else destination.read(other)
+        if theirs is not None and not theirs.startswith(content) and not content.startswith(theirs):
             destination.delete(own)
+            verb = "has overwritten" if len(checksums) > 1 else "would overwrite"
             raise FeedlineError(
-                f"Rank {rank} would overwrite the shards that another rank writes to {destination}.\n"
+                f"Rank {rank} {verb} the shards that another rank writes to {destination}.\n"
                 'Put the lane into the pattern, such as "part-{lane:03d}-{:05d}.tar". '
                 f"If those shards are left from an earlier job, delete {redact(other)}."
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -88,6 +89,8 @@ class ShardWriter:
         self.encoder = spec.new_encoder()
         self.shards = self.items = 0
         """What the whole shards hold so far."""
+        self.checksum: int | None = None
+        """Set it to 0 to have the items that are written added to it."""
 
     def path(self, number: int) -> str:
         return self._spec.destination.path(number, self._lane)
@@ -136,7 +139,18 @@ class ShardWriter:
             except Exception as error:
                 error.add_note(printable(f"In write_shards, on {locate((number, None, None), item)}."))
                 raise
+            if self.checksum is not None:
+                self.checksum = checksum_of(prepared[0], self.checksum)
             yield prepared
+
+
+def checksum_of(prepared: Any, start: int = 0) -> int:
+    """Of an item as an encoder has prepared it."""
+    if isinstance(prepared, dict):
+        for part in prepared.values():
+            start = checksum_of(part, start)
+        return start
+    return zlib.crc32(prepared if isinstance(prepared, bytes) else repr(prepared).encode(), start)
 
 
 def _compressing(file: BinaryIO, compression: str) -> AbstractContextManager[BinaryIO]:

@@ -16,7 +16,7 @@ from feedline.core.events import report
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.run_state import Resources, RunState
-from feedline.core.stage import Stage
+from feedline.core.stage import Stage, Trait, anywhere
 from feedline.core.stream import Stream
 from feedline.run.hosting.marks import MarkSender
 from feedline.run.hosting.messages import Event, Opening, OriginsRequest, PackedOrigins, Piece, Reply, Request
@@ -64,6 +64,7 @@ class _Lane:
         self.ctx.readings = opening.readings
         self.opening = opening
         self.serial = 0
+        self._exact = anywhere(Trait.COUNTS_IN_MARK, plan)
         self.marks = MarkSender()
 
     def restore(self) -> None:
@@ -81,7 +82,9 @@ class _Lane:
     def read(self, request: Request) -> Iterator[tuple[Piece, Position | None]]:
         deadline, room = perf_counter() + request.seconds, request.max_bytes
         while True:
-            chunk = ReadAheadChunk(self.stream, request.spacing, demanded=True, max_bytes=max(1, room))
+            chunk = ReadAheadChunk(
+                self.stream, 1 if self._exact else request.spacing, demanded=True, max_bytes=max(1, room)
+            )
             events = {0: self.take_events()} if self.events else {}
             for index in sorted(chunk.effects):
                 chunk.reach(index)

@@ -61,7 +61,7 @@ def _hosted(plan: Stage, workers: Placement, lanes: int) -> Stage:
     placement = own_pool = workers
     if isinstance(spec, Processes):
         budget = workers.max_bytes and workers.max_bytes // hosts
-        own_pool = Placement(spec if lanes == 1 else replace(spec, size=helpers), max_bytes=budget)
+        own_pool = replace(workers, spec=spec if lanes == 1 else replace(spec, size=helpers), max_bytes=budget)
         placement = workers if spec.size == hosts else replace(workers, spec=replace(spec, size=hosts))
     elif lanes < size:
         return plan  # An actor with actors of its own would take more of the cluster than the user has asked for.

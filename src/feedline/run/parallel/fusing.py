@@ -25,8 +25,9 @@ def place(plan: Stage, workers: Placement | None, *, batches: bool = True) -> St
     def gather(stage: Stage) -> Stage:
         if not isinstance(stage, Unary):
             return stage
-        if not batches and isinstance(stage, Map) and takes_many(stage.fn):
-            return stage  # Inside a host it reads ahead by itself, where a fused map would call it on single items.
+        # Inside a host, such a map reads ahead by itself. A fused map calls it on single items, but can time them.
+        if not batches and not (workers and workers.timed) and isinstance(stage, Map) and takes_many(stage.fn):
+            return stage
         source = stage.source
         if (
             isinstance(source, FusedMap)

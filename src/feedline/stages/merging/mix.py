@@ -9,7 +9,18 @@ from itertools import compress
 from typing import Any
 
 from feedline.core.context import Context
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, function_name, walk
+from feedline.core.stage import (
+    ENDLESS,
+    WHOLE,
+    Length,
+    Share,
+    Splitter,
+    Stage,
+    Trait,
+    counts_by_content,
+    function_name,
+    walk,
+)
 from feedline.core.stream import Cursor
 from feedline.stages.branching.branches import junctions
 from feedline.stages.cycle import Cycle
@@ -21,8 +32,6 @@ from feedline.stages.merging.schedule import final_weight
 from feedline.stages.merging.weight_changes import WeightChanges
 
 _SOURCES_IN_LABEL = 8
-_COUNT_DEPENDS_ON_CONTENT = ("pack", "flatten", "max_token_bucketize", "bucketbatch", "bucket_by")
-"""After these, "so many items past an earlier position" is another place once a map, such as the tokenizer, changes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +54,7 @@ class Mix(Merge):
 
     @property
     def traits(self) -> Trait:
-        return Trait.PORTABLE | Trait.NAMES_INPUTS | Trait.REOPENS.when(self.reopens)
+        return Trait.PORTABLE | Trait.NAMES_INPUTS | Trait.COUNTS_IN_MARK | Trait.REOPENS.when(self.reopens)
 
     @property
     def label(self) -> str:
@@ -104,7 +113,7 @@ class Mix(Merge):
     def _positions(self) -> Positions:
         if junctions(self):  # The branches of a fork have to be restored to one moment.
             return "all"
-        return "moved" if any(stage.name in _COUNT_DEPENDS_ON_CONTENT for stage in walk(self)) else "now and then"
+        return "moved" if any(map(counts_by_content, walk(self))) else "now and then"
 
     @cached_property
     def _counts_packed_rows(self) -> bool:
