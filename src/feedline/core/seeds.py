@@ -7,7 +7,7 @@ generator that a Python or NumPy release could change.
 from __future__ import annotations
 
 import json
-from functools import lru_cache
+from functools import cache, lru_cache
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -21,6 +21,8 @@ _MASK = 2**64 - 1
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _SORTED_UP_TO = 65_536
 _FEISTEL_ROUNDS = 6
+_FEW_VALUES = 6
+"""Up to here Python's integers are faster than an array."""
 
 
 def key(*parts: Any) -> int:
@@ -40,11 +42,28 @@ def draws(key: int, positions: Integers) -> NDArray[np.uint64]:
     """`draw` at many positions."""
     import numpy as np
 
-    word = np.uint64
-    bits = (positions.astype(word) + word(1)) * word(_GAMMA) + word(key)
-    bits = (bits ^ (bits >> word(30))) * word(_FIRST)
-    bits = (bits ^ (bits >> word(27))) * word(_SECOND)
-    return bits ^ (bits >> word(31))
+    return _mixed(positions.astype(np.uint64), key)
+
+
+def _mixed(positions: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """In place where it can be, since with short arrays the time goes into making them."""
+    gamma, first, second, by_30, by_27, by_31 = _constants()
+    bits = positions * gamma
+    bits += gamma.dtype.type((key + _GAMMA) & _MASK)
+    bits ^= bits >> by_30
+    bits *= first
+    bits ^= bits >> by_27
+    bits *= second
+    bits ^= bits >> by_31
+    return bits
+
+
+@cache
+def _constants() -> list[NDArray[np.uint64]]:
+    """As arrays of no dimensions, which NumPy's operators take with the least ado."""
+    import numpy as np
+
+    return [np.array(each, np.uint64) for each in (_GAMMA, _FIRST, _SECOND, 30, 27, 31)]
 
 
 def fractions(key: int, positions: Integers) -> NDArray[np.float64]:
@@ -59,7 +78,8 @@ def permutation(key: int, n: int) -> Integers:
     """A uniform permutation of `range(n)`, as a read-only array."""
     import numpy as np
 
-    order = np.argsort(draws(key, np.arange(n)), kind="stable").astype(np.int64)
+    # SplitMix64 gives no two positions the same bits, so every sorting algorithm finds the same order.
+    order = np.argsort(draws(key, np.arange(n))).astype(np.int64)
     order.flags.writeable = False
     return order
 
@@ -68,20 +88,37 @@ def permute(key: int, n: int, positions: Integers) -> Integers:
     """The values at `positions` of a random permutation of `range(n)`, in memory that does not grow with `n`."""
     if n <= _SORTED_UP_TO:
         return permutation(key, n)[positions]
-    values = _feistel(key, (n - 1).bit_length(), positions)
+    network = _Feistel(key, (n - 1).bit_length())
+    values = network.of_array(positions)
     # The network permutes a power of two. Feeding back what lands outside keeps it a permutation of the rest.
-    while (outside := (values >= n).nonzero()[0]).size:
-        values[outside] = _feistel(key, (n - 1).bit_length(), values[outside])
+    while (outside := (values >= n).nonzero()[0]).size > _FEW_VALUES:
+        values[outside] = network.of_array(values[outside])
+    for at, value in zip(outside.tolist(), values[outside].tolist(), strict=True):
+        while (value := network.of_number(value)) >= n:
+            pass
+        values[at] = value
     return values
 
 
-def _feistel(key: int, bits: int, values: Integers) -> Integers:
-    import numpy as np
+class _Feistel:
+    """A permutation of the numbers with so many bits. Each round swaps their halves, and adds noise to one of them."""
 
-    low = bits // 2
-    for turn in range(_FEISTEL_ROUNDS):
-        right, high = values & ((1 << low) - 1), bits - low
-        noise = (draws(draw(key, turn), right) >> np.uint64(64 - high)).astype(np.int64)
-        values = (right << high) | ((values >> low) ^ noise)
-        low = high
-    return values
+    def __init__(self, key: int, bits: int) -> None:
+        halves = bits // 2, bits - bits // 2
+        self._rounds = [(draw(key, turn), halves[turn % 2], halves[1 - turn % 2]) for turn in range(_FEISTEL_ROUNDS)]
+
+    def of_number(self, value: int) -> int:
+        for key, low, high in self._rounds:
+            right = value & ((1 << low) - 1)
+            value = (right << high) | ((value >> low) ^ (draw(key, right) >> (64 - high)))
+        return value
+
+    def of_array(self, values: Integers) -> Integers:
+        import numpy as np
+
+        low = self._rounds[0][1]
+        left, right = (values >> low).astype(np.uint64), (values & ((1 << low) - 1)).astype(np.uint64)
+        for key, _, high in self._rounds:
+            left ^= _mixed(right, key) >> np.uint64(64 - high)
+            left, right = right, left
+        return ((left << np.uint64(low)) | right).astype(np.int64)

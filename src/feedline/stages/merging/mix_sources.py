@@ -21,7 +21,7 @@ Positions: TypeAlias = Literal["now and then", "moved", "all"]
 """Which sources are asked for their position at a mark."""
 
 _STRETCH = 512
-_SECONDS_PER_POSITION = 100e-6
+_SECONDS_PER_POSITION = 300e-6
 """The work between two positions of a source. It drowns their cost, and is all that a restore has to do again."""
 
 
