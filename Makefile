@@ -24,8 +24,8 @@ lint: .venv-dev/ready
 bench: .venv-bench/ready .venv-bench/ffmpeg .venv-bench/dali
 	.venv-bench/bin/python -m bench $(ARGS)
 
-soak: .venv-soak/ready
-	.venv-soak/bin/python -m tests.soak $(ARGS)
+soak: .venv-dev/ready
+	.venv-dev/bin/python -m tests.soak $(ARGS)
 
 # After changing a requirement: install the newest releases that fit, and write them down.
 pins:
@@ -36,7 +36,7 @@ pins:
 	rm -rf .venv-pins
 
 clean:
-	rm -rf .venv-demo .venv-dev .venv-bench .venv-soak .bench_cache dist
+	rm -rf .venv-demo .venv-dev .venv-bench .bench_cache dist
 
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
 
@@ -53,11 +53,6 @@ endef
 .venv-demo/ready: pyproject.toml
 	$(new-environment)
 	$(INSTALL) -e .
-	@touch $@
-
-.venv-soak/ready: pyproject.toml
-	$(new-environment)
-	$(INSTALL) -e . psutil pytest
 	@touch $@
 
 .venv-dev/ready: pyproject.toml requirements/torch.txt requirements/dev.txt requirements/core-tests.txt requirements/pins.txt requirements/token-formats.txt

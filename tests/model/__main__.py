@@ -2,10 +2,12 @@
 
 import argparse
 import faulthandler
+import os
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from tests.model import tangles
 
@@ -16,13 +18,14 @@ KINDS = {"alone": {}, "workers": {"workers": True}, "portable": {"workers": True
 def search(seconds, first_seed, kinds=tuple(KINDS), most_failures=5):
     """Give each kind of case an equal share of the time. Return how many failed."""
     failures = 0
-    with tempfile.TemporaryDirectory() as folder, tangles.quietly():
+    with tempfile.TemporaryDirectory() as folder, tangles.quietly(), patch.dict(os.environ, XDG_CACHE_HOME=folder):
         for kind in kinds:
             seed, end = first_seed, time.monotonic() + seconds / len(kinds)
             while time.monotonic() < end and failures < most_failures:
                 faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-                if text := tangles.report(tangles.draw(seed, **KINDS[kind]), Path(folder)):
+                if text := tangles.fault(case := tangles.draw(seed, **KINDS[kind]), Path(folder)):
                     print(f"--kind {kind} --seed {seed}: {text}", flush=True)
+                    print(tangles.report(case, Path(folder)) or "It fails only at times.", flush=True)
                     failures += 1
                 seed += 1
             faulthandler.cancel_dump_traceback_later()

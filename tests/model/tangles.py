@@ -16,12 +16,32 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 import feedline as fl
-from tests.model.steps import SOURCES, SPEEDS, STEPS, digest
+from tests.model import steps as modelled
+from tests.model.readers import READERS
+from tests.model.steps import SPEEDS, digest, fail_on_multiples
 
 EPOCHS = 2
 MOST_ITEMS = 400
 MOST_SKIPS = 500
 """Mixes that cycle, one inside another, can read their inputs thousands of times."""
+
+SOURCES = modelled.SOURCES | READERS
+# These have no model in lists, which a plan that is checked against itself does not need.
+UNMODELLED = {
+    "mix by size": lambda p, n, _: fl.mix(
+        {"a": p, "b": fl.items(range(n))}, {"a": n, "b": 2}, by=lambda x: x % 3 + 1, stop="all_exhausted"
+    ),
+    "skips in batches": lambda p, n, _: (
+        p.batch(3).map_each(lambda x: fail_on_multiples(x, n), on_error="skip", max_skips=None).unbatch()
+    ),
+    "bucket_by": lambda p, n, _: p.bucket_by(lambda x: x % 3, n).unbatch(),
+    "cutting pack": lambda p, n, mapped: mapped(
+        p.map(lambda x: [x % 9999] * (x % 4 + 1)).pack(n + 1), lambda row: digest(row["tokens"])
+    ),
+    "shuffle once": lambda p, n, _: p.shuffle(buffer_size=n, reshuffle=False),
+    "random_split": lambda p, n, _: p.random_split([n, 1], key_fn=int)[0],
+}
+STEPS = {name: step.build for name, step in modelled.STEPS.items()} | UNMODELLED
 
 # Where two of these meet, most of the faults have been. So they are drawn more often.
 HAZARDS = ["skip errors", "skip errors", "cycle", "endless cycle", "apply", "cache", "stored shuffle", "whole shuffle"]
@@ -29,8 +49,9 @@ HAZARDS = ["skip errors", "skip errors", "cycle", "endless cycle", "apply", "cac
 PORTABLE_STEPS = [
     *("map", "filter", "skip errors", "skip errors", "flatmap", "enumerate", "batch", "whole batches", "header"),
     *("skip", "cycle", "endless cycle", "whole shuffle", "sliding shuffle", "pack", "random_map", "bucketbatch"),
+    *UNMODELLED,
 ]
-PORTABLE_SOURCES = ["range", "files", "damaged files"]
+PORTABLE_SOURCES = ["range", "files", "damaged files", *READERS]
 
 SPLITS = {
     "fork": lambda pipe: pipe.fork(2, buffer_size=None),
@@ -100,9 +121,10 @@ def draw(seed, *, workers=False, portable=False):
         drawn = Leg(rng.randint(0, rng.choice([8, 40])), speed, count, rng.choice([0, 0, 2]), rng.random() < 0.5)
         return drawn._replace(start_method="spawn") if workers and rng.random() < 0.1 else drawn
 
+    sources = PORTABLE_SOURCES if portable else list(modelled.SOURCES if rng.random() < 0.7 else READERS)
     first = (("skip errors", rng.randint(2, 6)),) * (rng.random() < 0.5)
     return Case(
-        rng.choice(PORTABLE_SOURCES if portable else list(SOURCES)),
+        rng.choice(sources),
         rng.randint(0, 60 if portable else 24),
         first + steps(rng.randint(1, 4), 1),
         tuple(leg() for _ in range(rng.randint(1, 2 if workers else 4))),
@@ -120,7 +142,7 @@ def build(case, folder, speed=None):
                 left, right = SPLITS[step.split](pipe)
                 pipe = after(JOINS[step.join](through(left, step.left), through(right, step.right)))
             else:
-                pipe = after(STEPS[step[0]].build(pipe, step[1], mapped))
+                pipe = after(STEPS[step[0]](pipe, step[1], mapped))
         return pipe
 
     return through(SOURCES[case.source](case.size, folder), case.steps)

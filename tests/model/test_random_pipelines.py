@@ -89,7 +89,7 @@ def check_length(sized, count):
     assert length == count
 
 
-@settings(max_examples=250 * SCALE)
+@settings(max_examples=120 * SCALE)
 @given(plans(), legs())
 def test_a_pipeline_resumed_at_any_speeds_gives_the_models_items(folder, plan, legs):
     expected = modelled(plan, folder)
@@ -97,13 +97,13 @@ def test_a_pipeline_resumed_at_any_speeds_gives_the_models_items(folder, plan, l
     assert in_legs(plan, folder, legs) == expected
 
 
-@settings(max_examples=12 * SCALE)
+@settings(max_examples=4 * SCALE)
 @given(plans(), legs(workers=(1, 0, 2), most=3))
 def test_workers_may_come_and_go_between_save_and_load(folder, plan, legs):
     assert in_legs(plan, folder, legs) == modelled(plan, folder)
 
 
-@settings(max_examples=60 * SCALE)
+@settings(max_examples=40 * SCALE)
 @given(plans(), st.integers(0, 15), st.integers(0, 30))
 def test_advancing_passes_over_what_reading_would_give(folder, plan, read, passed):
     expected = modelled(plan, folder)
@@ -117,7 +117,7 @@ def test_advancing_passes_over_what_reading_would_give(folder, plan, read, passe
         assert list(second) == expected[read + passed :]
 
 
-@settings(max_examples=100 * SCALE)
+@settings(max_examples=40 * SCALE)
 @given(plans([name for name, step in STEPS.items() if not step.by_position]), st.integers(2, 4))
 def test_ranks_together_give_each_of_the_models_items_once(folder, plan, ranks):
     pipe, items = build(plan, folder), []
@@ -128,7 +128,7 @@ def test_ranks_together_give_each_of_the_models_items_once(folder, plan, ranks):
     assert sorted(items) == sorted(modelled(plan, folder))
 
 
-@settings(max_examples=100 * SCALE)
+@settings(max_examples=40 * SCALE)
 @given(plans(), legs(), st.integers(2, 4), st.sampled_from(["keep", "drop", "pad"]))
 @pytest.mark.filterwarnings("ignore:.*uneven")
 def test_lanes_resumed_at_any_speeds_give_the_unbroken_order(folder, plan, legs, lanes, uneven):

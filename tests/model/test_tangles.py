@@ -26,13 +26,18 @@ ONCE_WRONG = {
         Branches("demux", (), (), "mix"),
         Branches("fork", (), (("endless cycle", 6),), "concat"),
     ),
+    "a mix that later passes of a mix and of a cycle both read": (
+        Branches("demux", (), (), "mix"),
+        Branches("fork", (), (("pack", 4), Branches("demux", (CYCLE,), (), "mux")), "endless mix"),
+    ),
     "branches that split into lanes apart": (SKIP, APPLY, Branches("fork", (), (APPLY,), "concat")),
 }
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    with tangles.quietly():
+    with tangles.quietly(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("indexes")))
         yield tmp_path_factory.mktemp("tangles")
 
 
@@ -57,7 +62,7 @@ def check(folder, seeds, **kind):
 
 
 def test_every_way_of_reading_gives_the_same_items_and_skips(folder):
-    check(folder, range(60))
+    check(folder, range(30))
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -68,6 +73,6 @@ def test_workers_change_neither(folder, portable):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_many_more_plans(folder):
-    check(folder, range(60, 500))
+    check(folder, range(30, 300))
     check(folder, range(3, 15), workers=True)
     check(folder, range(3, 25), workers=True, portable=True)

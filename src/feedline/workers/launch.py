@@ -12,9 +12,11 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from feedline.workers import child, confinement
@@ -101,6 +103,7 @@ def _spawn(fds: tuple[int, int, int]) -> subprocess.Popen[bytes]:
 def _fork(fds: tuple[int, int, int], inherited: dict[int, Any] | None) -> int:
     parent = os.getpid()
     flush_output()  # or both processes would write what is buffered
+    kept = _thread_local_values()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about threads, of which the pool's own is one
         pid = os.fork()
@@ -111,6 +114,23 @@ def _fork(fds: tuple[int, int, int], inherited: dict[int, Any] | None) -> int:
             child.main(parent, *fds, inherited)
         finally:
             os._exit(1)
+    del kept
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
     return pid
+
+
+def _thread_local_values() -> list[Any]:
+    """What every thread holds in the libraries' thread-local variables, to keep it alive through a fork.
+
+    A child drops the values of all threads but the one that forked. A finaliser that waits for threads of its own, as
+    that of PyAV's colour converter does, would then wait for ever, since a child has none of them.
+    """
+    variables = [
+        value
+        for module in list(sys.modules.values())
+        if type(module) is ModuleType
+        for value in list(vars(module).values())
+        if type(value) is threading.local
+    ]
+    return [list(by_thread.values()) for by_thread in gc.get_referents(*variables) if type(by_thread) is dict]

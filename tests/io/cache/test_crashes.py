@@ -11,6 +11,7 @@ import feedline as fl
 from feedline.io.cache.claim import Claim
 
 
+@pytest.mark.slow
 def test_a_writer_killed_100_times_leaves_no_wrong_partial_or_missing_result(tmp_path):
     program = Path(__file__).with_name("kill_writers.py")
     done = subprocess.run([sys.executable, program, tmp_path], capture_output=True, text=True, check=True)

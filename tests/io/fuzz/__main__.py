@@ -6,10 +6,12 @@ follows from its number, so `--only csv_text --first 123 --cases 1` repeats a fa
 
 import argparse
 import logging
+import os
 import random
 import resource
 import signal
 import sys
+import tempfile
 import time
 import traceback
 import warnings
@@ -63,6 +65,8 @@ def main():
     logging.disable(logging.WARNING)
     signal.signal(signal.SIGVTALRM, out_of_time)
     warnings.simplefilter("ignore")
+    indexes = tempfile.TemporaryDirectory()
+    os.environ["XDG_CACHE_HOME"] = indexes.name
     for name in options.only:  # Libraries load, and reserve their address space, before the caps apply.
         CHECKS[name](random.Random(0))
     cap_memory()

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, Self
 
 from feedline.core.errors import DataError
 from feedline.io.formats.arrow_rows import rows
+from feedline.io.formats.arrow_sizes import growth
 from feedline.io.formats.file_index import FileIndex, RandomFile
 from feedline.io.formats.file_list import FileList
 from feedline.io.formats.format import MAX_MEMBER_BYTES, Block, FilePosition, Format
@@ -68,7 +69,7 @@ class Arrow(Format):
                     return
 
     def _slices(self, source: Source, batch: Any, first: int) -> Iterator[Block]:
-        size = max(1, min(_SLICE_ROWS, _SLICE_BYTES * batch.num_rows // max(1, batch.nbytes)))
+        size = max(1, min(_SLICE_ROWS, _SLICE_BYTES * batch.num_rows // max(1, batch.nbytes + growth(batch))))
         for at in range(0, batch.num_rows, size):
             items: list[Any] = rows(batch.slice(at, size), source, first + at, self.max_record_bytes)
             yield Block((first + at, 0), items, "row", (first + at + 1).__add__, DataError in map(type, items))

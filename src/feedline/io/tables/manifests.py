@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from feedline.core.errors import DataError
+from feedline.io.formats import json_values
 from feedline.io.formats.file_list import FileList
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ def _manifest(files: FileList, path: str) -> Iterator[Any]:
     try:
         if len(data) > MAX_MANIFEST_BYTES:
             raise ValueError(f"it is larger than {MAX_MANIFEST_BYTES:,} bytes")
-        yield json.loads(data)
+        yield json_values.parse(data, MAX_MANIFEST_BYTES)
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
         message = f"{files.name(path)} is not a usable list of shards: {why}.\nName the shards themselves."

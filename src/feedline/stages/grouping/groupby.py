@@ -62,6 +62,7 @@ class _Grouper:
     def items(self) -> Iterator[Any]:
         stage, groups, by_size, backlog = self._stage, self._groups, self._by_size, self._backlog
         key_fn, group_size, held = stage.key_fn, stage.group_size, backlog.held
+        keep_key, log, release_all = stage.keep_key, self._lineage.append, backlog.release_all
         # Under a limit in bytes, a buffer of any length may be full.
         may_be_full = (stage.buffer.buffer_size or sys.maxsize) if stage.buffer.max_bytes is None else 0
         for index, item in held.items():
@@ -69,15 +70,19 @@ class _Grouper:
         yield from self._make_room()
         for index in backlog.incoming:
             try:
-                if (key := key_fn(held[index])) in groups:
-                    group = groups[key]
-                    group.append(index)
-                else:
+                if (group := groups.get(key := key_fn(held[index]))) is None:
                     group = groups[key] = [index]
+                else:
+                    group.append(index)
             except Exception as error:
                 raise blame(error, stage.label, locate(backlog.input.trace(), held[index]))  # noqa: B904 - chained
             if len(group) == group_size:
-                yield self._give(key)
+                # `_give`, spelled out for the case that sets the speed. The buffer has room afterwards.
+                del groups[key]
+                log(group)
+                yield (key, release_all(group)) if keep_key else release_all(group)
+                if may_be_full:
+                    continue
             elif by_size:
                 heappush(by_size, (-len(group), group[0], key))
                 if len(by_size) > 4 * len(held):

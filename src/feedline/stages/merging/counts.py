@@ -24,7 +24,9 @@ class EndedPasses:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self.name = _JOURNAL + " in ".join((ctx.stage.node, *ctx.fork_reading, *ctx.readings, f"lane {ctx.share.lane}"))
+        # Two readings of a fork can have one name if they are under different numbers of cycles.
+        fork = (*ctx.fork_reading, f"depth {len(ctx.passes)}") if ctx.fork_reading else ()
+        self.name = _JOURNAL + " in ".join((ctx.stage.node, *fork, *ctx.readings, f"lane {ctx.share.lane}"))
         """The same in all lanes for a mix before the split, so that it is counted once."""
         self.since = Since((ctx.lane, self.name), self._last()[:-1])
 
