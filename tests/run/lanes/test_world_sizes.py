@@ -4,6 +4,7 @@ import random
 import sys
 import types
 import warnings
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -78,6 +79,31 @@ def test_the_last_maps_run_only_for_a_ranks_own_items():
     seen = []
     loader = fl.Loader(fl.items(range(12)).map(seen.append).batch(2), rank=1, world_size=3, lanes=1)
     assert (len(list(loader)), seen) == (2, [2, 3, 8, 9])
+
+
+def noted(path, n):
+    with open(path, "a") as file:
+        file.write(f"{n}\n")
+    return n
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("buffer", [{}, {"buffer_size": 9}], ids=["on a pool", "in hosts"])
+def test_workers_too_map_only_a_ranks_own_items(buffer, tmp_path):
+    calls = tmp_path / "calls"
+    pipe = fl.items(range(601)).shuffle(**buffer).map(partial(noted, calls)).batch(4).map(tuple)
+    place = {"rank": 1, "world_size": 3, "lanes": 2, "uneven": "keep"}
+    expected = list(fl.Loader(pipe, **place))
+    calls.unlink()
+    with fl.Loader(pipe, workers=2, **place) as loader:
+        assert list(loader) == expected
+        assert sorted(map(int, calls.read_text().split())) == sorted(n for batch in expected for n in batch)
+        loader.set_epoch(0)
+        assert list(islice(loader, 7)) == expected[:7]
+        loader.load_state_dict(loader.state_dict())
+        loader.advance(5)
+        for batch, wanted in zip(loader, expected[12:], strict=True):
+            assert batch == wanted == tuple(origin.index for origin in loader.origins())
 
 
 def test_extra_reading_gets_one_warning_and_an_indexed_plan_none():

@@ -21,6 +21,7 @@ from feedline.core.stream import Stream
 from feedline.run.hosting.marks import MarkSender
 from feedline.run.hosting.messages import Event, Opening, OriginsRequest, PackedOrigins, Piece, Reply, Request
 from feedline.run.hosting.origins import pack_origins
+from feedline.run.own_items import OwnItems
 from feedline.run.parallel.fused_map import fused_maps
 from feedline.run.parallel.local import Supervision
 from feedline.workers.failures import Caught
@@ -70,7 +71,8 @@ class _Lane:
     def restore(self) -> None:
         ctx, position = self.ctx, self.opening.position
         restores = ctx.postpone_restores()
-        self.stream = ctx.open(ctx.stage, position)
+        own = self.opening.own
+        self.stream = ctx.open(ctx.stage if own is None else OwnItems(ctx.stage, own), position)
         with ctx.run.replay.under_way(position is not None):
             for restore in restores:
                 restore()

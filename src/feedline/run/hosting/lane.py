@@ -35,6 +35,7 @@ from feedline.run.hosting.marks import ReceivedMarks
 from feedline.run.hosting.messages import Event, Opening, Piece, Reply
 from feedline.run.hosting.origins import HostedLineage
 from feedline.run.hosting.portable import LeftBehind
+from feedline.run.own_items import own_items
 from feedline.run.parallel.fusing import start_pools
 from feedline.run.parallel.runner import start_pool
 from feedline.run.parallel.window import CLOSED
@@ -124,7 +125,7 @@ class _Reader:
         """Journal entries that have been received, and that the consumer has yet to come to."""
         self._last_piece = self._delivered = self._stopped = False
         self._marks: ReceivedMarks | None = None
-        self._patience = _SKIP_PATIENCE
+        self._patience, self._own = _SKIP_PATIENCE, own_items(ctx)
         # Opening here reads nothing. It checks the mark, and shows whether the replay has to be in step with ours.
         self._local_ctx = Context(ctx.run, stage, ctx.lane, ctx.share, ctx.passes, ctx.lanes)
         self._local_ctx.readings = ctx.readings
@@ -181,9 +182,8 @@ class _Reader:
             if entry not in (entries := journals.setdefault(lane, {}).setdefault(name, []))[-len(unreached) :]:
                 entries.append(entry)
         place = ctx.lane, ctx.lanes, ctx.share, ctx.passes, ctx.readings
-        return Opening(
-            run.seed, run.epoch, run.timeout, run.marks_every_item, journals, *place, self._saved_front(), fatal
-        )
+        settings = run.seed, run.epoch, run.timeout, run.marks_every_item
+        return Opening(*settings, journals, *place, self._saved_front(), fatal, self._own)
 
     def position(self) -> Position:
         if self._local is not None:
@@ -213,10 +213,13 @@ class _Reader:
             elif self._last_piece:
                 return
             else:
-                self._assignment.start_all()
-                if self._receive() is not None and not self._last_piece and self._connection is not None:
-                    self._connection.ask_ahead()
+                self._receive_and_ask_ahead()
         raise FeedlineError(CLOSED)
+
+    def _receive_and_ask_ahead(self) -> None:
+        self._assignment.start_all()
+        if self._receive() is not None and not self._last_piece and self._connection is not None:
+            self._connection.ask_ahead()
 
     def _reading_here(self) -> Stream | None:
         if self._local is not None and self._local_until_replayed and not self._ctx.run.replay.active:
@@ -297,6 +300,8 @@ class _Reader:
                 done += queue.pass_over(n - done)
             elif self._last_piece or self._connection is None:
                 break
+            elif self._own is not None and n < self._own.step:  # The host passes over other ranks' items by itself.
+                self._receive_and_ask_ahead()
             elif not self._connection.outstanding:
                 if (reply := self._receive(n - done)) is not None:
                     return done + self._finish_skip(reply)

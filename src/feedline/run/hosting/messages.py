@@ -28,6 +28,8 @@ class Opening(NamedTuple):
     position: Any
     """As a checkpoint holds it, or `None` for the start."""
     fatal: Lost | None
+    own: range | None
+    """The items that go to this rank, if others share the lane."""
 
 
 class Request(NamedTuple):

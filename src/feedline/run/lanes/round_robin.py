@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary, anywhere
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 from feedline.run.lanes.slots import Slots, was_taken
+from feedline.run.own_items import take_only
 
 ABSENT = object()
 """Fills the slot of a lane that has ended."""
@@ -120,6 +122,8 @@ class _OwnLanes:
             saved = None if mark is None else mark["lanes"][str(lane)]
             self._positions[str(lane)] = ENDED
             if saved != ENDED:
+                if self._slots.ranks_per_lane > 1:
+                    take_only(ctx, lane, self._slots.items_of(self._turn, lane, 0, sys.maxsize))
                 stream = ctx.open(stage.source, saved, lane=lane, share=Share(lane, stage.lanes))
                 self._live[lane] = self._moved[lane] = stream
 

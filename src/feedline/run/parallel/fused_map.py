@@ -16,6 +16,7 @@ from feedline.core.context import Context
 from feedline.core.lineage import Batches
 from feedline.core.stage import Length, Share, Stage, Trait, Unary, walk
 from feedline.core.stream import Cursor, Stream
+from feedline.run.own_items import own_items
 from feedline.run.parallel.batches import BatchReader
 from feedline.run.parallel.harmless import harmless
 from feedline.run.parallel.kernel import AsyncKernel, Kernel
@@ -90,6 +91,8 @@ class FusedMap(Unary):
             steps += isinstance(stage, Map | Filter)
             if isinstance(stage, Filter | SkipErrors):
                 outcomes, runner.deciding_steps = replace(stage, source=outcomes, decided_at=steps - 1), steps
+        if not runner.deciding_steps and not isinstance(runner.kernel, AsyncKernel):
+            runner.own = own_items(ctx)
         stream = ctx.open(outcomes, mark)
         # An error in a step after the last that drops items has passed through all of those.
         items: Iterator[Any] = raising(stream.items) if 0 < runner.deciding_steps < steps else stream.items

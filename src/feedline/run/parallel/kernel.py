@@ -22,6 +22,7 @@ _MOST_BYTES = 128 * 2**20
 
 class Work(NamedTuple):
     items: list[Any]
+    """A `Halt` stands in for one whose result nobody will look at."""
     numbers: Sequence[int]
     members: list[list[int]] | None
     """When the items are batches, the numbers of their members. Any further members have been mapped already."""
@@ -86,7 +87,7 @@ class Kernel:
         if work.members is None and len(work.items) > 1 and any(takes_many(call) for _, _, call in calls):
             work.results.extend(_through_together(calls, work.items, work.numbers, work.keys, beacon))
             return work.results
-        if self._is_one_map and calls and work.members is None:
+        if self._is_one_map and calls and work.members is None and Halt not in map(type, work.items):
             return _map(calls[0][2], work, beacon)
         batch_at = 0 if work.members is None else self.batch_at
         each, whole = calls[:batch_at], calls[batch_at:]
@@ -94,7 +95,7 @@ class Kernel:
         stacked = work.pickled and len(whole) == 1 and _only_stacks(whole[0][1].fn)
         for element, item in enumerate(work.items):
             beacon[0] = element
-            if work.members is not None:
+            if work.members is not None and type(item) is not Halt:
                 item = _through_batch(each, item, work.members[element], work.keys, beacon, stacked)
             if type(item) is not Halt:
                 beacon[2] = work.numbers[element]

@@ -50,6 +50,7 @@ class KernelRunner:
 
     window: Window
     ran_dry = False
+    own: range | None = None
     _calls_per_item = 1
 
     def __init__(self, ctx: Context, job: Job, placement: Placement, keys: list[int], batched: bool) -> None:
@@ -67,6 +68,7 @@ class KernelRunner:
         """A runner of only the steps before the batch."""
         runner = copy.copy(self)
         runner._steps, runner._batched, runner.deciding_steps = range(self.kernel.batch_at), False, 0
+        runner.own = None
         return runner
 
     def open_window(self, ctx: Context, stream: Stream) -> Window:
@@ -98,6 +100,8 @@ class KernelRunner:
         if self._batched:
             members = [[trace[0] for trace in batch.traces] for batch in items]
             items, self._calls_per_item = list(map(list, items)), len(items[0])
+        if (own := self.own) is not None:
+            items = [item if at in own else Halt(0) for at, item in enumerate(items, end - len(items))]
         numbers, steps = numbers_of(traces), self._steps_needed(end)
         return self.pool.submit(self._job, Work(items, numbers, members, self._keys, steps, made, self.pool.remote))
 

@@ -33,6 +33,8 @@ class ChunkRunner(Protocol):
     most_per_chunk: int
     ran_dry: bool
     """Whether `call_here` has met the end of its stream."""
+    own: range | None
+    """The numbers of the items that it works on, if the consumer is going to skip all others."""
 
     @property
     def pool(self) -> Pool: ...
@@ -227,8 +229,10 @@ class Window:
                 self._finish_first()
                 continue
             chunk = queue.chunks[0]
-            done += queue.pass_over(n - done)
-            if chunk.ticket is not None and (self._runner.pool.remote or queue.spent):
+            first, own = chunk.before.count + chunk.given, self._runner.own
+            done += (passed := queue.pass_over(n - done))
+            worked_on = own is None or any(at in own for at in range(first, first + passed))
+            if chunk.ticket is not None and ((worked_on and self._runner.pool.remote) or queue.spent):
                 # Sent again without the skipped items, any of which might be one that hangs or kills its worker.
                 chunk.ticket.cancel()
                 self._send(chunk)
