@@ -115,8 +115,10 @@ def _with_history(named: Stage, node: str, sizes: Sequence[int], passes: tuple[t
     top = _last_stage_of_reading(named, listing)
 
     def over_files(start: int, stop: int) -> Stage:
+        part: Stage = listing.between_files(start, stop)
+
         def change(stage: Stage) -> Stage:
-            stage = listing.between_files(start, stop) if stage is listing else stage
+            stage = part if stage is listing else stage
             # An addition counts its skipped errors from 0, so it needs journals of its own.
             return replace(stage, node=f"{stage.node} from file {start}") if start and stage.node else stage
 

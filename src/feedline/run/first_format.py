@@ -14,7 +14,7 @@ from typing import Any
 _MOST = 2**53
 _MIX = re.compile(r"(^|/)mix#\d+( in [^/]*)?$")
 
-_MARKS = [
+_MARKS: list[dict[str, Any]] = [
     {"backlog": dict, "scale": int},
     {"backlog": dict, "given": int},
     {"backlog": dict, "used": int},

@@ -71,7 +71,7 @@ class Dealing:
         return lane * (self._total // self._lanes) + min(lane, self._total % self._lanes)
 
     def _due(self, lane: int) -> int:
-        return self._due_before(lane + 1) - self._due_before(lane)
+        return self._total // self._lanes + (lane < self._total % self._lanes)
 
     def _lacking_before(self, lane: int) -> int:
         """How much of the surplus the lanes before this one take."""
