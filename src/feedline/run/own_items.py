@@ -48,10 +48,11 @@ class OwnItems(OneToOne):
 
     def _items(self, stream: Stream) -> Iterator[Any]:
         while True:
-            if stream.count() in self.own:
-                item = next(stream.items, _END)
+            if stream.count() not in self.own:
+                if not stream.skip(1):
+                    return
+                yield None
+            elif (item := next(stream.items, _END)) is not _END:
+                yield item
             else:
-                item = None if stream.skip(1) else _END
-            if item is _END:
                 return
-            yield item
