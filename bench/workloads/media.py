@@ -19,7 +19,7 @@ import feedline as fl
 from bench.harness import Bench, Race, dataset, workload
 from bench.processes import call_beside
 from feedline.io.media.geometry import random_box
-from feedline.io.media.jpeg import decode_top, size_of
+from feedline.io.media.jpeg import decode_rows, size_of
 
 FFMPEG, DALI = Path(sys.prefix, "ffmpeg"), Path(sys.prefix, "dali")
 SCALE, RATIO, BATCH = (0.08, 1.0), (3 / 4, 4 / 3), 32
@@ -168,7 +168,7 @@ def huffman_codes_alone(samples):
     for path, _ in samples:
         size = size_of(data := Path(path).read_bytes())
         box = random_box(size, rng, SCALE, RATIO)
-        decode_top(data, size, box.top + box.height - 32, 8)  # At that scale it reads 32 rows more.
+        decode_rows(data, size, 0, box.top + box.height - 32, 8)  # At that scale it reads 32 rows more.
     return len(samples), sum(label for _, label in samples)
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
 import feedline as fl
-from feedline.io.media import geometry, libraries
+from feedline.io.media import geometry, jpeg, libraries
 
 GRADIENT = np.dstack([*np.mgrid[0:240:2, 0:160], np.full((120, 160), 90)]).astype(np.uint8)
 
@@ -299,3 +299,25 @@ def test_a_hugging_face_column_that_is_named_is_decoded_from_its_bytes():
     assert decoded == {"images": [len(cell["bytes"]), None], "audio": len(cell["bytes"]), "other": cell, "kept": cell}
     with pytest.raises(fl.DataError, match="no bytes, only the path"):
         list(fl.items([{"audio": {"bytes": None, "path": "a.wav"}}]).decode(decoders=decoders))
+
+
+@pytest.mark.parametrize("blocks", [1, 7, 41, 82, 100, 60_000])
+@pytest.mark.parametrize(("mode", "subsampling"), [("RGB", 0), ("RGB", 1), ("RGB", 2), ("L", 2)])
+def test_restart_markers_change_no_pixel_of_a_crop(mode, subsampling, blocks):
+    image = Image.fromarray(BLOTCHES).convert(mode)
+    plain, marked = (encoded(image, "JPEG", subsampling=subsampling, restart_marker_blocks=n) for n in (0, blocks))
+    for crop in (0, 0, 12, 90), (116, 5, 104, 200), (227, 300, 258, 343), (484, 0, 1, 643):
+        for size in None, 25:
+            assert np.array_equal(fl.decode_image(marked, size, crop=crop), fl.decode_image(plain, size, crop=crop))
+
+
+def test_with_restart_markers_only_the_rows_near_a_crop_are_decoded_and_a_cut_is_still_an_error(monkeypatch):
+    import simplejpeg
+
+    monkeypatch.setattr(libraries, "optional", {"simplejpeg": simplejpeg}.get)
+    data = encoded(Image.fromarray(BLOTCHES), "JPEG", restart_marker_rows=1)
+    pixels, first_row = jpeg.decode_rows(data + data, (485, 643), 200, 230, 1)
+    assert (first_row, len(pixels)) == (192, 48)
+    for length in len(data) * 3 // 4, len(data) - 40:
+        with pytest.raises(fl.DataError, match="cut or damaged"):
+            fl.decode_image(data[:length], crop=(200, 0, 30, 30))

@@ -183,7 +183,8 @@ class _Image:
             return resizing.nearest(self.file().pixels("raw"), box, target)
         factor, pixels = geometry.reduction(box, target), None
         if self._jpeg_size:
-            pixels = jpeg.decode_top(self._data, self.size, box.top + box.height, factor)
+            pixels, first_row = jpeg.decode_rows(self._data, self.size, box.top, box.top + box.height, factor)
+            box = Box(box.top - first_row, *box[1:])
         if pixels is None:
             factor = self.file().reduce((self.size[0] // factor, self.size[1] // factor))
             pixels = self.file().pixels(self._mode)
