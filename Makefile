@@ -4,7 +4,7 @@ PYTHON ?= python3
 # Without cached bytecode, every worker that a test or benchmark starts would first compile feedline.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench soak pins clean
+.PHONY: demo test test-slow test-floors lint bench soak pins clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/digits.py $(ARGS)
@@ -14,6 +14,17 @@ test: .venv-dev/ready
 
 test-slow: .venv-dev/ready
 	.venv-dev/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow $(ARGS)
+
+# The tests of what calls a dependency, with the oldest releases that pyproject.toml allows. It takes about 20 minutes.
+FLOOR_TESTS = tests/torch tests/huggingface tests/jax tests/ray tests/run/lanes/test_agreement.py tests/core \
+	tests/io/formats/test_parquet.py tests/io/formats/test_tfrecord.py tests/io/formats/test_text.py \
+	tests/io/tables/test_arrow.py tests/io/test_images.py tests/io/test_audio.py tests/io/test_video.py \
+	tests/io/test_compression.py tests/io/writing/test_shards.py tests/io/cache/test_cached_map.py \
+	tests/io/remote/test_stores.py tests/io/remote/test_gcs.py tests/io/remote/test_connections.py \
+	tests/io/remote/test_web.py tests/stages/text tests/stages/test_devices.py tests/stages/test_collate.py \
+	tests/workers/test_by_name.py tests/loader/test_progress.py
+test-floors: .venv-floors/ready
+	.venv-floors/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(FLOOR_TESTS) $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .
@@ -36,7 +47,7 @@ pins:
 	rm -rf .venv-pins
 
 clean:
-	rm -rf .venv-demo .venv-dev .venv-bench .bench_cache dist
+	rm -rf .venv-demo .venv-dev .venv-floors .venv-bench .bench_cache dist
 
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
 
@@ -62,6 +73,10 @@ endef
 	$(call torchdata-folder,0.9)
 	$(call torchdata-folder,0.11)
 	$(INSTALL) --upgrade --no-deps --target $(@D)/token-formats -r requirements/token-formats.txt
+	@touch $@
+
+.venv-floors/ready: pyproject.toml requirements/floors.txt requirements/dev.txt scripts/install_floors.sh
+	PYTHON=$(PYTHON) bash scripts/install_floors.sh $(@D)
 	@touch $@
 
 .venv-bench/ready: pyproject.toml requirements/torch.txt requirements/bench.txt requirements/bench-token-formats.txt requirements/token-formats.txt

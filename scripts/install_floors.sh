@@ -21,6 +21,7 @@ fi
 "$folder/bin/python" -m pip install --quiet --disable-pip-version-check uv
 cp requirements/core-tests.txt "$folder"
 sed 's/==.*//' requirements/dev.txt > "$folder/dev.txt"
-echo 'trl<0.25' >> "$folder/dev.txt"  # Later ones install beside transformers 4.57, and then fail to train on a CPU.
+# Later releases that fit the floors cannot train on a CPU (trl), or split a shuffled stream by shard (datasets).
+printf '%s\n' 'trl<0.25' 'datasets<5' >> "$folder/dev.txt"
 "$folder/bin/python" -m uv pip install --quiet -r "$folder/floors.txt" -r "$folder/dev.txt"
 "$folder/bin/python" -m uv pip install --quiet --no-deps torchdata==0.11.0

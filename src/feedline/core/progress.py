@@ -28,7 +28,8 @@ def progress_bar(
 ) -> Iterator[Callable[[int], None]]:
     """Give a function that takes how much is done so far. With `poll`, the bar asks for itself when it is drawn."""
     global _display
-    if not (show and ("ipykernel" in sys.modules or _is_terminal(sys.stderr))):
+    # An open display has replaced stderr, and before rich 15 the replacement denies being a terminal.
+    if not (show and (_display is not None or "ipykernel" in sys.modules or _is_terminal(sys.stderr))):
         yield lambda done: None
         return
     done = 0

@@ -19,7 +19,7 @@ _ACROSS_SHARDS = {
     "Skip": ("skip()", "skip"),
     "Take": ("take()", "header"),
     "Repeat": ("repeat()", "cycle"),
-    "Cycling": ("interleave_datasets()", "mix"),
+    "Cycling": ("interleave_datasets(), or the shuffle() of datasets 5.0,", "mix or shuffle"),
 }
 """Steps that give other rows when each shard is read alone: by a part of the class name, their name and ours."""
 
