@@ -122,3 +122,8 @@ def blame(error: BaseException, stage: str, place: str) -> BaseException:
         error.__cause__ = cause
     error.add_note(printable(f"In {stage}, on {place}."))
     return error
+
+
+def blamed(error: BaseException) -> bool:
+    """Whether `blame` has put an error down to an item."""
+    return any(note.startswith("In ") and ", on " in note for note in getattr(error, "__notes__", ()))

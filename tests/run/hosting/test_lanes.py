@@ -260,3 +260,30 @@ def test_a_host_that_is_stuck_in_a_closed_pass_does_not_hold_up_the_next(tmp_pat
             time.sleep(0.01)
         run.close()
         assert [n for batch in loader for n in batch] == list(range(40))
+
+
+def numbered(line):
+    return os.getpid() and int(line)
+
+
+def test_a_lane_goes_on_in_the_trainer_at_a_file_that_only_it_has(tmp_path):
+    import fsspec
+
+    (tmp_path / "a.txt").write_text("".join(f"{n if n % 50 else 'x'}\n" for n in range(3000)))
+    fsspec.filesystem("memory").pipe(url := f"memory://{tmp_path.name}.txt", b"7\nx\n8\n")
+    lines = fl.read_lines(fl.items([str(tmp_path / "a.txt"), url]), on_error="skip")
+    pipe = lines.map(numbered, on_error="skip").shuffle(100).batch(4)
+    with hosted(pipe, workers=1) as loader:
+        assert list(loader) == list(pipe)
+        assert loader.stats()["skips"] == 61
+
+
+def test_relative_paths_follow_the_trainers_working_directory(tmp_path, monkeypatch):
+    found = []
+    with hosted(fl.read_lines(fl.items(["n.txt"])).map(numbered).batch(2), workers=1) as loader:
+        for name in "12":
+            (tmp_path / name).mkdir()
+            (tmp_path / name / "n.txt").write_text(name)
+            monkeypatch.chdir(tmp_path / name)
+            found += loader
+    assert found == [[1], [2]]

@@ -7,6 +7,7 @@ trainer's process if a worker turns out to be unable to run it.
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from feedline.core.run_state import RunState
 from feedline.core.stage import Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.core.terminal import log
-from feedline.core.traces import Trace
+from feedline.core.traces import Trace, blamed
 from feedline.io.remote import NetworkError
 from feedline.run.hosting.assignment import Assignment
 from feedline.run.hosting.connection import Connection
@@ -80,6 +81,8 @@ class HostedLane(Unary):
     def start_pools(self, run: RunState) -> None:
         if self.left.lists_changed():
             self.give_up(run, "a list has changed since the workers got their copy")
+        if not os.path.samestat(run.resources.get((self.job, "folder"), lambda: os.stat(".")), os.stat(".")):
+            self.give_up(run, "the working directory has changed since the workers started")
         if self.pool(run) is None:
             start_pools(self.source, run)
 
@@ -103,6 +106,12 @@ class HostedLane(Unary):
     def open(self, ctx: Context, mark: Any) -> Cursor:
         reader = _Reader(self, ctx, mark)
         return Cursor(chain.from_iterable(reader.runs()), reader.position, reader.skip, reader.trace, reader.lineage)
+
+
+def _may_work_here(error: BaseException) -> bool:
+    """Whether an error may be due to what only the trainer's process has: files, a file system, a codec."""
+    own = isinstance(error, FeedlineError) and not isinstance(error, NetworkError)
+    return not own and not blamed(error)
 
 
 class _Received(ReadAheadChunk):
@@ -242,8 +251,14 @@ class _Reader:
                 raise
             self._give_up(error)
             return None
-        if (caught := reply.pieces[0].error) is not None and self._may_work_here(caught.restore()):
-            self._give_up(caught.restore())
+        if (caught := reply.pieces[-1].error) is not None and _may_work_here(failure := caught.restore()):
+            if self._delivered:  # Its host may have met a passing fault, so the next pass tries it again.
+                log.warning(
+                    "Lane %d goes on in this process, since it failed in its worker: %s", self._ctx.lane, failure
+                )
+                self._move_here()
+            else:
+                self._give_up(failure)
             return None
         self._marks = marks = ReceivedMarks(reply.marks, self._marks)
         for index, piece in enumerate(reply.pieces):
@@ -256,10 +271,6 @@ class _Reader:
         if self._last_piece:
             connection.close()
         return reply
-
-    def _may_work_here(self, error: BaseException) -> bool:
-        """Whether an error may be due to where the host is, such as on a node without the trainer's files."""
-        return not self._delivered and isinstance(error, OSError | ImportError | NetworkError)
 
     def _give_up(self, why: BaseException) -> None:
         self._stage.give_up(self._ctx.run, why)
