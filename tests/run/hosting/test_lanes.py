@@ -226,7 +226,7 @@ def test_an_on_error_function_decides_in_the_trainer():
 
 def test_a_list_that_changes_between_epochs_is_read_as_it_then_is():
     words = ["1", "x", "3", "4"]
-    with hosted(fl.items(words).map(lambda word: round(float(word)), on_error="skip").batch(2), workers=1) as loader:
+    with hosted(fl.items(words).map(numbered, on_error="skip").batch(2), workers=1) as loader:
         assert list(loader) == [[1, 3], [4]]
         words[1] = "2"
         assert list(loader) == [[1, 2], [3, 4]]

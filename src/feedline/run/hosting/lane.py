@@ -253,9 +253,8 @@ class _Reader:
             return None
         if (caught := reply.pieces[-1].error) is not None and _may_work_here(failure := caught.restore()):
             if self._delivered:  # Its host may have met a passing fault, so the next pass tries it again.
-                log.warning(
-                    "Lane %d goes on in this process, since it failed in its worker: %s", self._ctx.lane, failure
-                )
+                why = str(failure).partition("\n")[0]
+                log.warning("Lane %d goes on in this process, since it failed in its worker: %s", self._ctx.lane, why)
                 self._move_here()
             else:
                 self._give_up(failure)
