@@ -6,5 +6,6 @@
 4. `rewinding` rewrites each lane's position. Stages before the first change keep theirs. The later ones start afresh,
    and are first given what their old selves had read and not handed on.
 
-The result is an ordinary state of the new plan. `loading` takes a state through these steps.
+`kinds` says which stages can start afresh. The result is an ordinary state of the new plan. `loading` takes a state
+through these steps.
 """

@@ -13,24 +13,14 @@ from feedline.core.errors import StateError
 from feedline.core.skips import SkipPolicy
 from feedline.core.stage import Stage, Trait, rewrite, transparent, walk
 from feedline.run.changes.former_filter import FormerFilter
+from feedline.run.changes.kinds import BUFFER, KINDS, is_optional, name_in
 from feedline.run.state_format import State
 from feedline.stages.skipping import SkipErrors
 
-FILTERS = ("filter", "on_error")
 AFRESH = "Build the pipeline as it was when the state was saved, or start the epoch afresh with set_epoch()."
 
-_BUFFER = ("buffer_size", "max_bytes")
-_MAY_CHANGE = {
-    "batch": ("n", "drop_last"),
-    "shuffle": _BUFFER,
-    "pack": ("length", "split", "too_long", *_BUFFER),
-    "bucketbatch": ("batch_size", "drop_last", "batch_num", "bucket_num", "use_in_batch_shuffle", *_BUFFER),
-    "max_token_bucketize": ("max_token_count", "min_len", "max_len", "include_padding", *_BUFFER),
-    "groupby": _BUFFER,
-    "bucket_by": ("batch_size", "drop_last", "aligned", *_BUFFER),
-}
-"""By a stage's name, the keys of its shape. Both are part of the checkpoint format."""
 _FIELDS = {"length": "row_length", "split": "cuts"}
+"""The keys of shapes whose stages have another name for them."""
 _DIGESTS = ("contents", "fingerprint", "order")
 """Keys that older states lack, and that matter only in mid-epoch."""
 
@@ -105,13 +95,15 @@ def _former_stage(stage: Any, shapes: dict[str, dict[str, Any]], state: State, f
             found.listings[stage.node] = saved["files"], now["files"]
     elif stage.name == "shuffle" and ("buffer_size" in now) != ("buffer_size" in saved):
         why = "One permutes the indices, and the other has a buffer. Put a new filter after the shuffle, not before."
-    elif set(keys) <= set(_MAY_CHANGE.get(stage.name, ())):
+    elif stage.name in KINDS and set(keys) <= set(KINDS[stage.name].may_change):
         former, why = _with_arguments(stage, saved, keys), "Its old arguments cannot be told from the state."
         found.resized.add(stage.node)
     else:
         why = "That decides which items the saved position stands for, so it can change only between epochs."
     if former is None or (stage.node not in found.mixes and _shape(former, saved, state) != saved):
         raise StateError(f"{difference} {why}\n{AFRESH}")
+    if stage.node in found.listings:
+        difference = f"{stage.label} at {stage.made_at} has {now['files']:,} files, and had {saved['files']:,}."
     found.changes.append(difference)
     return former
 
@@ -121,17 +113,13 @@ def _shown(shape: dict[str, Any], keys: Sequence[str]) -> str:
 
 
 def _with_arguments(stage: Stage, saved: dict[str, Any], keys: Sequence[str]) -> Stage | None:
-    arguments = {_FIELDS.get(key, key): saved[key] for key in keys if key in saved and key not in _BUFFER}
+    arguments = {_FIELDS.get(key, key): saved[key] for key in keys if key in saved and key not in BUFFER}
     try:
-        if set(keys) & set(_BUFFER) and "buffer_size" in saved:
+        if set(keys) & set(BUFFER) and "buffer_size" in saved:
             arguments["buffer"] = BufferSpec(saved["buffer_size"], max_bytes=saved.get("max_bytes"))
         return replace(stage, **arguments)
     except (TypeError, ValueError):
         return None
-
-
-def kind_of(node: str) -> str:
-    return node.rpartition("#")[0].rpartition("/")[2]
 
 
 def _filters_after(nodes: Sequence[str]) -> dict[str, list[str]]:
@@ -139,7 +127,7 @@ def _filters_after(nodes: Sequence[str]) -> dict[str, list[str]]:
     after: dict[str, list[str]] = {}
     filters: list[str] = []
     for node in nodes:
-        if kind_of(node) in FILTERS:
+        if is_optional(node):
             filters.append(node)
         else:
             filters = after[node] = []
@@ -157,12 +145,12 @@ def _restore_filters(saved: list[str], named: Stage, found: Comparison) -> None:
         "(maps and prefetching are not counted)."
     )
     old, new = _filters_after(saved), _filters_after(list(stages))
-    if list(old) != list(new) or (saved and kind_of(saved[0]) in FILTERS):
+    if list(old) != list(new) or (saved and is_optional(saved[0])):
         raise StateError(f"{difference} In mid-epoch, only filters and the sources of a mix may come and go.\n{AFRESH}")
     found.changes.append(difference)
     stand_ins: dict[str, list[str]] = {}
     for node in old:
-        if list(map(kind_of, old[node])) == list(map(kind_of, new[node])):
+        if list(map(name_in, old[node])) == list(map(name_in, new[node])):
             found.renamed |= dict(zip(old[node], new[node], strict=True))
             continue
         _refuse_if_shared(named, node, difference)
@@ -175,7 +163,7 @@ def _restore_filters(saved: list[str], named: Stage, found: Comparison) -> None:
         if stage.node in found.new_filters:
             return stage.inputs[0]
         for node in stand_ins.get(stage.node, ()):
-            if kind_of(node) == "filter":
+            if name_in(node) == "filter":
                 stage = FormerFilter(stage, node=f"former {node}")
             else:  # Its journal says what it skipped.
                 stage = SkipErrors(stage, SkipPolicy("skip", None), "a map", node=f"former {node}")
@@ -194,7 +182,7 @@ def _refuse_if_shared(named: Stage, node: str, difference: str) -> None:
         stage = next(later for later in walk(named) if stage in later.inputs)
         if len(stage.inputs) > 1:
             break
-        if not transparent(stage) and stage.name not in FILTERS:
+        if not transparent(stage) and not is_optional(stage.node):
             return
     if uses[stage] or len(stage.inputs) > 1:
         raise StateError(

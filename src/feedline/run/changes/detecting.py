@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,18 +10,17 @@ from feedline.core.bitmaps import YES
 from feedline.core.drops import saved_drops
 from feedline.core.errors import StateError
 from feedline.core.events import effects_into
+from feedline.core.stage import counts_by_content
 from feedline.core.traces import replay_check
-from feedline.run.changes.pairing import HOLDING, Pair, Saved
+from feedline.run.changes.pairing import Pair, Saved
 from feedline.run.changes.trials import Trials, can_read_twice
-
-_SHAPED_BY_FUNCTIONS = ("filter", "flatten", "pack", "bucketbatch", "max_token_bucketize", "bucket_by", "groupby")
 
 
 def shaped_by_functions(pair: Pair) -> bool:
     """Whether a stage's outputs, or their order, depend on what a function returns."""
     stage: Any = pair.stage
-    weighs = getattr(stage, "by", None) is not None or (stage.name in HOLDING and stage.buffer.max_bytes is not None)
-    return stage.name in _SHAPED_BY_FUNCTIONS or weighs
+    weighs = getattr(stage, "by", None) or (pair.rewinds_by("holding") and stage.buffer.max_bytes)
+    return bool(pair.is_filter or counts_by_content(stage) or weighs)
 
 
 def find_changed_functions(top: Saved, trials: Trials) -> None:
@@ -29,7 +28,7 @@ def find_changed_functions(top: Saved, trials: Trials) -> None:
     if not can_read_twice(top.pair.stage):
         return
     for saved in top.walk():
-        if saved.pair.stage.name == "filter" and not saved.differs:
+        if saved.pair.is_filter and not saved.differs:
             saved.differs = not _filters_alike(saved, trials)
     if any(shaped_by_functions(saved.pair) for saved in top.walk()):
         _suspect_where_it_fails(top, trials)
@@ -71,7 +70,7 @@ def _suspects(failed: Saved) -> Iterator[Saved]:
     if shaped_by_functions(failed.pair):
         yield failed
     for saved in filter(None, failed.inputs):
-        if saved.pair.stage.name not in HOLDING:
+        if not saved.pair.rewinds_by("holding"):
             yield from _suspects(saved)
         elif shaped_by_functions(saved.pair):
             yield saved
@@ -80,8 +79,24 @@ def _suspects(failed: Saved) -> Iterator[Saved]:
 def _blame(suspects: Sequence[Saved]) -> None:
     for saved in suspects:
         saved.differs = True
-        if saved.pair.old is not None and (saved.pair.stage.name != "filter" or saved_drops(saved.mark) is None):
+        if saved.pair.old is not None and (not saved.pair.is_filter or saved_drops(saved.mark) is None):
             saved.unrepeatable = True
+
+
+def share_suspicions(tops: Iterable[Saved]) -> None:
+    """For a state without logs and checks, in which a changed function may pass unnoticed in one lane by chance."""
+    everything = [saved for top in tops for saved in top.walk()]
+    changed = {saved.pair for saved in everything if saved.differs and not saved.pair.differs}
+    _blame([saved for saved in everything if saved.pair in changed])
+
+
+def repeat_unchecked_cuts(saved: Saved) -> None:
+    """A mark of format 1 does not say which tokens a cut sequence had, so it comes again whole in case they differ."""
+    if not saved.pair.rewinds_by("holding"):
+        for source in filter(None, saved.inputs):
+            repeat_unchecked_cuts(source)
+    elif saved.mark is not None and saved.mark.get("used") and "cut_check" not in saved.mark:
+        saved.differs = True
 
 
 def compare_lanes(splits: Sequence[Saved], trials: Trials) -> None:

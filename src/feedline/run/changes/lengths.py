@@ -14,14 +14,12 @@ from math import prod
 from typing import Any
 
 from feedline.core.errors import StateError
-from feedline.core.stage import ENDLESS, Length, Share, Stage, walk
+from feedline.core.stage import ENDLESS, Length, Share, Stage, Trait, walk
 from feedline.run.added_files import Growing
 from feedline.run.changes.pairing import Pair, Saved, with_position
 from feedline.run.changes.rewinding import Rewinder
 from feedline.run.lanes import Layout
 from feedline.run.lanes.layout import by_lane
-
-_BATCH_SIZE = {"batch": "n", "bucketbatch": "batch_size"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,7 +42,7 @@ def lane_lengths(
     cycled_files = any(isinstance(stage, Growing) and stage.cycled for stage in walk(plan))
     if earlier == [] or cycled_files or any(pair.differs for pair in bottom.walk()):
         return []
-    if not any(pair.grew or (pair.differs and pair.stage.name in _BATCH_SIZE) for pair in top.walk()) or not chain:
+    if not any(pair.grew or (pair.differs and _batch_size(pair)) for pair in top.walk()) or not chain:
         return earlier  # type: ignore[no-any-return]
     if layout.uneven == "keep" and layout.exact:
         return []  # Ranks need not be in step, so the step does not say where the other lanes are.
@@ -52,7 +50,7 @@ def lane_lengths(
     source = plan
     for _ in chain:
         (source,) = with_position(source).inputs
-    unit = prod(getattr(pair.old, _BATCH_SIZE.get(pair.stage.name, ""), 1) for pair in chain)
+    unit = prod(_batch_size(pair) or 1 for pair in chain)
     before, rows = by_lane(earlier) if earlier else None, []
     for lane in range(layout.lanes):
         share = Share(lane, layout.lanes)
@@ -69,8 +67,13 @@ def lane_lengths(
     return [[len(list(same)), *row] for row, same in groupby(rows)]
 
 
+def _batch_size(pair: Pair) -> int | None:
+    """How many inputs made an output before the change, if that was fixed."""
+    return getattr(pair.old, pair.kind.batch_size) if pair.rewindable and pair.kind.batch_size else None
+
+
 def _batching(pair: Pair) -> Iterator[Pair]:
-    while pair.stage.name in ("shuffle", *_BATCH_SIZE):
+    while pair.rewindable and (_batch_size(pair) or Trait.ONE_FOR_ONE in pair.stage.traits):
         yield pair
         (pair,) = pair.inputs
 

@@ -14,10 +14,17 @@ from feedline.core.stage import Stage, walk
 from feedline.core.stream import Stream
 from feedline.core.terminal import log
 from feedline.run.added_files import Growing
-from feedline.run.changes.comparing import FILTERS, Comparison, kind_of, refuse_before
-from feedline.run.changes.detecting import compare_lanes, find_changed_functions, shaped_by_functions
+from feedline.run.changes.comparing import Comparison, refuse_before
+from feedline.run.changes.detecting import (
+    compare_lanes,
+    find_changed_functions,
+    repeat_unchecked_cuts,
+    shaped_by_functions,
+    share_suspicions,
+)
+from feedline.run.changes.kinds import is_optional
 from feedline.run.changes.lengths import lane_lengths
-from feedline.run.changes.pairing import SKIPPING, Pair, Saved, pair_up, place
+from feedline.run.changes.pairing import Pair, Saved, pair_up, place
 from feedline.run.changes.rewinding import Rewinder
 from feedline.run.changes.trials import Trials
 from feedline.run.compile import lower
@@ -94,7 +101,7 @@ class _Change:
         cycled &= set(found.listings)
         # Where lanes have to agree on the moment of a change, every rank works it out from all of them.
         together = bool(shared_mixes or cycled) or any(
-            pair.stage.name == "split"
+            pair.rewinds_by("split")
             and any(each.differs or each.grew or shaped_by_functions(each) for each in pair.walk())
             for pair in self._pair.walk()
         )
@@ -108,7 +115,14 @@ class _Change:
         }
         for top in tops.values():
             find_changed_functions(top, trials)
+        if self._state["feedline"] == 1:
+            share_suspicions(tops.values())
         self._align_splits(tops)
+        suspects = (saved for top in tops.values() for saved in top.walk() if saved.differs and not saved.pair.differs)
+        changes = [*found.changes, *dict.fromkeys(_other_function(saved.pair.stage) for saved in suspects)]
+        # New weights alone go on as they did in the release that wrote such marks.
+        for top in tops.values() if len(changes) > len(found.mixes) else ():
+            repeat_unchecked_cuts(top)
         self._refuse_where_lanes_are_uneven(tops)
 
         rewinder = Rewinder(trials)
@@ -125,15 +139,13 @@ class _Change:
         state = self._state | {"layout": layout, "journals": {str(lane): own for lane, own in trials.journals.items()}}
         if "uneven" not in layout:
             state["position"] = self._positions["0"]
-        suspects = (saved for top in tops.values() for saved in top.walk() if saved.differs and not saved.pair.differs)
-        functions = dict.fromkeys(_other_function(saved.pair.stage) for saved in suspects)
-        return _recorded(state, [*found.changes, *functions], dict(rewinder.repeats), self._slot)
+        return _recorded(state, changes, dict(rewinder.repeats), self._slot)
 
     def _align_splits(self, tops: dict[int, Saved]) -> None:
         splits: dict[Pair, list[Saved]] = defaultdict(list)
         for top in tops.values():
             for saved in top.walk():
-                if saved.pair.stage.name == "split" and saved.inputs:
+                if saved.pair.rewinds_by("split") and saved.inputs:
                     splits[saved.pair].append(saved)
         for pair, lanes in splits.items():
             if len(lanes) == self._layout.lanes and len({split.site.passes for split in lanes}) == 1:
@@ -165,7 +177,7 @@ class _Change:
     def _drop_old_skips(self, rewinder: Rewinder) -> None:
         """A stage that starts afresh numbers its inputs anew, so the old numbers would name the wrong ones."""
         for lane, own in self._trials.journals.items():
-            nodes = [node for at, node in rewinder.afresh if at == lane and kind_of(node) in SKIPPING]
+            nodes = [node for at, node in rewinder.afresh if at == lane]
             for name in [
                 name for name in own if name.startswith("former ") or any(belongs_to(name, node) for node in nodes)
             ]:
@@ -198,7 +210,7 @@ class _Change:
 
 
 def _other_function(stage: Stage) -> str:
-    what = "keeps other items" if stage.name in FILTERS else "is given other items, or has another function,"
+    what = "keeps other items" if is_optional(stage.node) else "is given other items, or has another function,"
     return f"{stage.label} at {stage.made_at} {what} than before."
 
 

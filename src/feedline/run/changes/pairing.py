@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from feedline.core.drops import input_position
 from feedline.core.errors import StateError
 from feedline.core.marks import encode
 from feedline.core.remainder import LeftOut, leaves_out
@@ -14,15 +13,8 @@ from feedline.core.stage import Stage, Trait, rewrite, transparent
 from feedline.run.added_files import Growing
 from feedline.run.changes.comparing import AFRESH, Comparison, refuse_before
 from feedline.run.changes.former_filter import FormerFilter
+from feedline.run.changes.kinds import KINDS, Kind, input_positions, kind_of
 from feedline.run.changes.trials import Site, Trials
-
-START = {"count": 0, "skip": 0, "mark": None}
-
-HOLDING = ("shuffle", "pack", "bucketbatch", "max_token_bucketize", "bucket_by", "groupby")
-"""The stages with a backlog. These and the other names in this package are part of the checkpoint format."""
-SKIPPING = ("on_error", "on_member_error")
-DROPPING = (*SKIPPING, "filter", "random_split")
-_REWINDABLE = (*HOLDING, *DROPPING, "batch", "flatten", "header", "skip", "split", "cycle", "concat", "mix")
 
 
 @dataclass(eq=False)
@@ -44,9 +36,20 @@ class Pair:
 
     @property
     def rewindable(self) -> bool:
-        # An indexed concat, and a random split without a key, go by an item's place in all of their input.
-        by_place = hasattr(self.stage, "indices") or getattr(self.stage, "key_fn", ...) is None
-        return self.stage.name in _REWINDABLE and not by_place
+        return kind_of(self.stage) is not None
+
+    @property
+    def kind(self) -> Kind:
+        """Only for one that is `rewindable`."""
+        return KINDS[self.stage.name]
+
+    def rewinds_by(self, method: str) -> bool:
+        return self.rewindable and self.kind.rewinding == method
+
+    @property
+    def is_filter(self) -> bool:
+        """Whether it drops items by a function that a state knows only by its log."""
+        return self.stage.name == "filter"
 
     def walk(self) -> Iterator[Pair]:
         yield self
@@ -136,7 +139,7 @@ class Saved:
 
 
 def _has_log(saved: Saved) -> bool:
-    return saved.pair.stage.name == "filter" and isinstance(saved.mark, dict) and "dropped" in saved.mark
+    return saved.pair.is_filter and isinstance(saved.mark, dict) and "dropped" in saved.mark
 
 
 def place(pair: Pair, site: Site, position: Any, trials: Trials) -> Saved:
@@ -147,11 +150,11 @@ def place(pair: Pair, site: Site, position: Any, trials: Trials) -> Saved:
     elif pair.rewindable and saved.mark is not None:
         with trials.opened(pair.old, site, saved.own_position, restore=False) as stream:
             sites = iter([Site(site.lane, each.ctx.share, each.ctx.passes) for each in stream.ctx.streams])
-        positions = _input_positions(pair.old, saved.mark)
+        positions = input_positions(pair.old, saved.mark)
         saved.inputs = [
             at and place(source, next(sites), at, trials) for source, at in zip(pair.inputs, positions, strict=True)
         ]
-        saved.unrepeatable = pair.new is None and pair.old.name == "filter" and not _has_log(saved)
+        saved.unrepeatable = pair.new is None and pair.is_filter and not _has_log(saved)
     elif pair.rewindable:
         saved.differs = any(each.differs for each in pair.walk())
     return saved
@@ -167,20 +170,6 @@ def in_next_pass(saved: Saved, trials: Trials) -> Saved:
     lost = {each.pair for each in saved.walk() if each.unrepeatable}
     for each in later.walk():
         each.differs |= each.pair in changed
-        old_filter = each.pair.old is not None and each.pair.stage.name == "filter"
+        old_filter = each.pair.old is not None and each.pair.is_filter
         each.unrepeatable |= each.pair in lost or (each.differs and old_filter)
     return later
-
-
-def _input_positions(stage: Any, mark: Any) -> list[Any]:
-    if stage.name in HOLDING:
-        return [backlog_in(stage, mark)["input"]]
-    if stage.name == "mix":
-        return [mark["sources"][name]["input"] if name in mark["sources"] else START for name in stage.names]
-    if stage.name == "concat":
-        return list(mark)
-    return [mark["input"] if stage.name in (*SKIPPING, "flatten", "cycle") else input_position(mark)]
-
-
-def backlog_in(stage: Stage, mark: Any) -> Any:
-    return mark if stage.name == "groupby" else mark["backlog"]

@@ -19,17 +19,16 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple, cast
 
-from feedline.core.bitmaps import pack_indices, unpack_indices
+from feedline.core.bitmaps import unpack_indices
 from feedline.core.errors import StateError
 from feedline.core.lineage import Groups, Order
 from feedline.core.marks import encode
 from feedline.core.remainder import LeftOut, leaves_out, leaving_out
-from feedline.core.stage import ENDLESS, Stage
+from feedline.core.stage import ENDLESS, Stage, Trait
 from feedline.core.stream import Stream
-from feedline.run.changes.pairing import DROPPING, HOLDING, SKIPPING, START, Pair, Saved, backlog_in, in_next_pass
+from feedline.run.changes.kinds import START, backlog_in, fresh_mark
+from feedline.run.changes.pairing import Pair, Saved, in_next_pass
 from feedline.run.changes.trials import Trials, can_read_twice
-
-_WINDOWED = ("bucketbatch", "max_token_bucketize")
 
 
 class _Step(NamedTuple):
@@ -51,7 +50,7 @@ class Rewinder:
         self.repeats: Counter[str] = Counter()
         """By what they are, the most things that can come twice."""
         self.afresh: set[tuple[int, str]] = set()
-        """The lanes and nodes that have started afresh."""
+        """The lanes and nodes of the stages that skip errors, and have started afresh."""
         self.consumed: dict[Saved, int] = {}
         self._splits: dict[Pair, list[tuple[Saved, set[int], dict[str, Any]]]] = defaultdict(list)
 
@@ -60,8 +59,8 @@ class Rewinder:
         position, stage = saved.position, saved.pair.stage
         if saved.pair.old is None:
             mark = self.rewind(_source(saved), gone)
-            self.afresh.add((saved.site.lane, stage.node))
-            return {"count": mark["count"], "skip": 0, "mark": _fresh_filter(stage.name, mark)}
+            self._note_afresh(saved.site.lane, stage)
+            return {"count": mark["count"], "skip": 0, "mark": fresh_mark(saved.pair.kind, mark)}
         consumed = self.consumed[saved] = position["count"] + len(gone)
         if not gone and not saved.starts_afresh:
             return position
@@ -70,25 +69,29 @@ class Rewinder:
         if leaves_out(position):
             position, gone = _under_remainder(position, gone)
         own_count = position["count"] + len(gone)
-        self.afresh |= {(saved.site.lane, each.node) for each in (saved.pair.old, stage)}
+        self._note_afresh(saved.site.lane, saved.pair.old, stage)
         gone = gone | set(range(position["count"] - position["skip"], position["count"]))
         if saved.mark is None:
             self._repeat(saved, len(gone))
             return dict(START)
-        method = "holding" if stage.name in HOLDING else "dropping" if stage.name in DROPPING else stage.name
-        mark = getattr(self, f"_{method}")(saved, gone)
+        mark = getattr(self, f"_{saved.pair.kind.rewinding}")(saved, gone)
         if saved.pair.new is None:
             return _counting_from(mark, consumed, set())
         return _counting_from({"count": own_count, "skip": 0, "mark": mark}, consumed, set())
 
+    def _note_afresh(self, lane: int, *stages: Stage) -> None:
+        self.afresh |= {(lane, stage.node) for stage in stages if Trait.SKIPS_ERRORS in stage.traits}
+
     def finish(self) -> None:
         """Rewind what comes before a split, once all lanes have said what is gone. They all get the same position."""
         for lanes in self._splits.values():
-            first = min((source for source, _, _ in lanes), key=lambda source: source.position["count"])
-            start, gone = first.position["count"], set[int]()
-            for _, own, _ in lanes:
-                gone |= own
-            position = self.rewind(first, {index for index in gone if index >= start} | self._dealt(lanes, start))
+            sources = sorted((source for source, _, _ in lanes), key=lambda source: source.position["count"])
+            start = sources[0].position["count"]
+            gone = self._dealt(lanes, start).union(*(own for _, own, _ in lanes))
+            # The later the position, the less has to be traced back, and the further its filters' logs reach.
+            passed = start + _in_a_row_from(start, gone)
+            first = [source for source in sources if source.position["count"] <= passed][-1]
+            position = self.rewind(first, {index for index in gone if index >= first.position["count"]})
             for source, _, mark in lanes:
                 mark.update(position)
                 self.afresh |= {(source.site.lane, node) for lane, node in self.afresh if lane == first.site.lane}
@@ -121,7 +124,7 @@ class Rewinder:
         if not gone or not _repeatable(saved):
             return
         stage, start, mark = saved.as_it_ran(stage), _start(saved), saved.mark
-        if stage.name in _WINDOWED:
+        if saved.pair.kind.windowed:
             start, mark = start - mark["given"], mark | {"given": 0}
         at_mark = {"count": start, "skip": 0, "mark": mark}
         with suppress(Exception), self._trials.opened(stage, saved.site, at_mark) as stream:
@@ -179,7 +182,7 @@ class Rewinder:
             traced += step.number in gone
         self._repeat(saved, len(gone) - traced)
         position = self.rewind(source, inputs)
-        return position if saved.pair.new is None else _fresh_filter(saved.pair.stage.name, position)
+        return position if saved.pair.new is None else fresh_mark(saved.pair.kind, position)
 
     def _flatten(self, saved: Saved, gone: set[int]) -> Any:
         """An input is gone when all its parts are. One more output than is gone shows where the last input ends."""
@@ -194,7 +197,7 @@ class Rewinder:
         return {"input": self.rewind(source, inputs), "given": 0, "earlier": saved.mark["earlier"] + given + len(gone)}
 
     def _holding(self, saved: Saved, gone: set[int]) -> Any:
-        source, backlog, stage = _source(saved), backlog_in(saved.pair.stage, saved.mark), saved.pair.stage
+        source, backlog, stage = _source(saved), backlog_in(saved.pair.kind, saved.mark), saved.pair.stage
         if "items" in backlog:
             if gone or source.starts_afresh:
                 raise StateError(
@@ -204,16 +207,14 @@ class Rewinder:
             return saved.mark
         held = unpack_indices(backlog["held"], backlog["oldest"])
         inputs = set(range(source.position["count"], backlog["read"])).difference(held)
-        inputs |= self._packed(saved, gone, held) if stage.name == "pack" else self._passed_on(saved, gone)
-        position = self.rewind(source, inputs)
-        empty = {"input": position, "ended": False, "held": pack_indices((), 0), "trace": None}
-        empty["read"] = empty["oldest"] = position["count"]
-        own = {"shuffle": {"scale": 0}, "pack": {"used": 0}, "bucket_by": {"given": self.consumed[saved]}}
-        return empty if backlog is saved.mark else {"backlog": empty} | own.get(stage.name, {"given": 0})
+        inputs |= self._packed(saved, gone, held) if "used" in saved.mark else self._passed_on(saved, gone)
+        mark = fresh_mark(saved.pair.kind, self.rewind(source, inputs))
+        # Lanes that draw their buckets alike do so by the number of batches so far.
+        return mark | {"given": self.consumed[saved]} if "given" in mark and not saved.pair.kind.windowed else mark
 
     def _passed_on(self, saved: Saved, gone: set[int]) -> set[int]:
         """For a stage that hands on the very items that it read, alone or in batches: which ones are gone."""
-        if saved.pair.stage.name in _WINDOWED:  # Its whole window is held until the last batch has left.
+        if saved.pair.kind.windowed:  # Its whole window is held until the last batch has left.
             gone = gone | set(range(_start(saved) - saved.mark["given"], _start(saved)))
         inputs, traced = set[int](), 0
         for step in self._steps(saved, gone):
@@ -276,7 +277,7 @@ class Rewinder:
         """It goes on in the first pass that is not all gone. What is gone of the passes after that comes again."""
         source, start, passes = _source(saved), _start(saved), saved.mark["pass"]
         # Before a split, all lanes have to make the change in one pass.
-        shared = any(each.pair.stage.name == "split" and each.starts_afresh for each in source.walk())
+        shared = any(each.pair.rewinds_by("split") and each.starts_afresh for each in source.walk())
         while not shared and (in_a_row := _in_a_row_from(start, gone)):
             left = self._items_left(source, in_a_row)
             if left == in_a_row or left == source.position["count"] == 0:
@@ -359,10 +360,6 @@ def _tallied(saved: Saved) -> dict[str, tuple[int, float]]:
 
 def _repeatable(saved: Saved) -> bool:
     return can_read_twice(saved.pair.stage) and not any(each.unrepeatable for each in saved.walk())
-
-
-def _fresh_filter(name: str, position: Any) -> Any:
-    return {"input": position, "skips": {"count": 0, "since": None}} if name in SKIPPING else position
 
 
 def _under_remainder(position: Any, gone: set[int]) -> tuple[Any, set[int]]:
