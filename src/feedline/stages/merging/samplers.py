@@ -204,6 +204,9 @@ class SizeSampler(Sampler):
         return self._items
 
     def _take(self) -> Iterator[Any]:
+        from numpy import add, multiply, zeros
+
+        boxed, gains = zeros(()), zeros(len(self._owed))  # So that NumPy makes no array for an item.
         by, tag, everyone, total = self._by, self._tag, self._sources.all, self._total
         few, by_len, empty_run, lowest = len(everyone) <= _FEW_SOURCES, by is len, 0, -math.inf
         while (block := self._next_block(total)) is not None:
@@ -242,7 +245,8 @@ class SizeSampler(Sampler):
                         if now > most:
                             most, turn = now, index
                 else:
-                    owed += shares * amount
+                    boxed[()] = amount
+                    add(owed, multiply(shares, boxed, gains), owed)
                     turn = int(owed.argmax())
                 yield (source.name, item) if tag else item
                 if total >= self._until_total:
