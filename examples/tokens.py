@@ -59,12 +59,12 @@ def main(folder):
         print(f"{title}: {sum(tokens.values()):,} tokens, {', '.join(shares)}.")
 
     weights = {"manual": 1, "code": 3}
-    unbroken, _, counts = read(60, weights, workers=2)
+    unbroken, _, counts = read(120, weights, workers=2)
     report("Unbroken", counts)
     print(f"That was {counts['manual']['passes']:.2f} passes over the manual.")
 
     before, state, counts = read(20, weights, workers=2)
-    after, _, _ = read(40, weights, workers=1, state=state)
+    after, _, _ = read(100, weights, workers=1, state=state)
     assert before + after == unbroken
     print(f"Stopped after {len(before)} batches, and resumed from {len(state):,} bytes on 1 worker: the same batches.")
 

@@ -67,3 +67,29 @@ def test_a_damaged_record_stops_it_unless_errors_are_skipped(cli):
 def test_bytes_are_refused_for_json_lines(cli):
     fl.write_shards([{"jpg": b"\xff"}], "in.tar")
     assert "JSON cannot hold bytes" in cli("convert", "in.tar", "out.jsonl").error
+
+
+@pytest.mark.parametrize("lanes", [[], ["--lanes", "2"]], ids=["one stream", "lanes"])
+def test_a_corpus_is_tokenized_and_a_job_that_stopped_goes_on(cli, lanes):
+    from tokenizers import Tokenizer, models
+
+    Tokenizer(models.BPE({"a": 0, "b": 1, "<end>": 2}, merges=[])).save("tokenizer.json")
+    fl.write_shards([{"body": "a" * n + "b"} for n in range(8)], "in.jsonl")
+    output = "out/{lane}-{}.bin" if lanes else "out/{}.bin"
+    flags = "--tokenizer tokenizer.json --field body --end-token 2 --workers 0 --max-items 2 --resume".split()  # noqa: SIM905
+    (blocked := Path(output.format(1, lane=1))).mkdir(parents=True)
+    assert cli("convert", "in.jsonl", output, *flags, *lanes, "--overwrite").status == 2
+    first = (written := Path(output.format(0, lane=0))).stat().st_ino
+    blocked.rmdir()
+    assert "Wrote 8 records to 4 files" in cli("convert", "in.jsonl", output, *flags, *lanes).out
+    assert sorted(map(list, fl.read_tokens("out")), key=len) == [[0] * n + [1, 2] for n in range(8)]
+    assert written.stat().st_ino == first
+
+
+def test_a_megatron_pair_is_read_as_its_documents(cli):
+    fl.write_shards([[1, 2], [3]], "in/a.bin")
+    assert cli("convert", "in", "out.jsonl").status == 0
+    assert list(fl.read_jsonl("out.jsonl")) == [[1, 2], [3]]
+    assert "(tokens)" in cli("peek", "in/a.idx").out
+    os.truncate("in/a.bin", 4)
+    assert "does not match" in cli("check", "in").out

@@ -42,6 +42,15 @@ def until_error(loader):
     return len(seen), None, None
 
 
+def writing():
+    """Each document is its number, and then the process that made it."""
+    documents = fl.items(range(40)).map(lambda n: [n, os.getpid()])
+    with tempfile.TemporaryDirectory() as folder, fl.Loader(documents, workers=RayWorkers(2), lanes=4) as loader:
+        paths = fl.write_shards(loader, f"{folder}/{{lane}}-{{}}.bin", max_items=6, resume=True)
+        numbers, makers = zip(*fl.read_tokens(paths).map(np.ndarray.tolist), strict=True)
+    return {"files": len(paths), "numbers": sorted(numbers), "made here": os.getpid() in makers}
+
+
 def same_stream():
     rows = fl.items([Row(n) for n in range(120)]).shuffle()
     pipe = rows.random_map(lambda row, rng: np.full(9000, row.n + rng.random())).batch(4).collate()

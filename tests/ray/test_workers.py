@@ -24,7 +24,8 @@ def on_ray(folder, *scenarios):
 
 @pytest.mark.slow
 def test_actors_give_the_local_stream_and_state_and_a_lost_one_is_replaced(tmp_path):
-    report = on_ray(tmp_path, "same_stream", "lost_actor")
+    report = on_ray(tmp_path, "same_stream", "lost_actor", "writing")
+    assert report["writing"] == {"files": 8, "numbers": list(range(40)), "made here": False}
     assert report["before_init"][1] == "WorkerError" and "ray.init()" in report["before_init"][2]
 
     streams = report["same_stream"]

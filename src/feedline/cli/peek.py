@@ -82,7 +82,7 @@ def _fields(records: list[Any]) -> dict[str, str]:
     """The types that each field was seen with."""
     seen: dict[str, list[str]] = {}
     for record in records:
-        if record and isinstance(record, Mapping | tuple):
+        if isinstance(record, Mapping | tuple) and record:
             for name, value in _parts(record).items():
                 seen.setdefault(name, []).append(_type(value))
     return {

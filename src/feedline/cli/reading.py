@@ -18,15 +18,16 @@ from feedline.io.remote import is_url, redact
 from feedline.io.source import Source
 from feedline.io.tables.arrow import Arrow
 from feedline.io.tables.mds import Mds
-from feedline.pipe import readers, tables
+from feedline.io.tokens import megatron
+from feedline.pipe import readers, tables, tokens
 
 if TYPE_CHECKING:
     from feedline.pipe import Pipe
 
-FORMATS = "lines", "jsonl", "json", "csv", "parquet", "arrow", "mds", "tfrecord", "webdataset", "tar", "zip", "bytes"
 PACKED = "webdataset", "tar", "zip", "bytes"
 """The formats whose records hold bytes under file names."""
 _TEXTS = "lines", "jsonl", "json", "csv"
+FORMATS = *_TEXTS, "parquet", "arrow", "mds", "tokens", "tfrecord", *PACKED
 _QUOTING = {"none": csv.QUOTE_NONE, "minimal": csv.QUOTE_MINIMAL}
 _FLAGS = {
     'on_error="skip"': "--skip-errors",
@@ -112,10 +113,24 @@ def list_paths(arguments: argparse.Namespace) -> list[str]:
     for name, format in ("arrow", Arrow()), ("mds", Mds()):
         if name in formats:
             listing, _ = selected(listing, format, storage)
-    return list(listing.paths)
+    if "tokens" not in formats:
+        return list(listing.paths)
+    # A Megatron pair is read once, whichever of its files are named.
+    return list(dict.fromkeys(_megatron_data(path) or path for path in listing.paths))
+
+
+def _megatron_data(path: str) -> str | None:
+    """The `.bin` of the local Megatron pair that a file belongs to, if any."""
+    stem, extension = os.path.splitext(path)
+    if extension not in (".bin", ".idx") or not all(os.path.isfile(stem + each) for each in (".bin", ".idx")):
+        return None
+    with open(f"{stem}.idx", "rb") as file:
+        return f"{stem}.bin" if file.read(len(megatron.MAGIC)) == megatron.MAGIC else None
 
 
 def _format_by_name(path: str) -> str | None:
+    if _megatron_data(path):
+        return "tokens"
     found = re.search(r"\.(?:(arrow|feather)|mds(?:\.\w+)?)$", redact(path))
     return found and ("arrow" if found[1] else "mds")
 
@@ -146,6 +161,6 @@ def records(paths: str | list[str], format: str, arguments: argparse.Namespace, 
             "skip_rows": arguments.skip_rows,
             "quoting": _QUOTING.get(arguments.quoting),
         }
-    read = getattr(tables if format in ("arrow", "mds") else readers, f"read_{format}")
+    read = getattr({"arrow": tables, "mds": tables, "tokens": tokens}.get(format, readers), f"read_{format}")
     pipe: Pipe[Any] = read([paths] if isinstance(paths, str) else paths, **options)
     return pipe

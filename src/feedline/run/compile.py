@@ -48,10 +48,10 @@ def compile_plan(
 
 def _workers_read_ahead(root: Stage) -> bool:
     """Whether this process has nothing to do for an item but to receive it, so that a thread would only cost time."""
-    if isinstance(root, FusedMap):
-        return root.batch is None and (isinstance(root.source, Indices) or (root.may_return and portable(root.source)))
     while isinstance(root, EqualSteps | LaneRoundRobin):
         root = root.source
+    if isinstance(root, FusedMap):
+        return root.batch is None and (isinstance(root.source, Indices) or (root.may_return and portable(root.source)))
     return isinstance(root, HostedLane)
 
 
