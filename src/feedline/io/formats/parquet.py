@@ -183,9 +183,10 @@ class OpenParquet:
         format, source = self._format, self._source
         in_folders = [name for name in format.partitions.levels if name not in names] if format.partitions else []
         stored = None if format.columns is None else [name for name in format.columns if name not in in_folders]
+        whole = set(paths)
         for column in stored or ():
             # PyArrow would leave an unknown column out without a word.
-            if not any(f"{path}.".startswith(f"{column}.") for path in paths):
+            if column not in whole and not any(f"{path}.".startswith(f"{column}.") for path in paths):
                 known = ", ".join(map(repr, names + in_folders))
                 raise source.broken(f"has no column {column!r}", f"Its columns are {known}.")
         if len(set(names)) < len(names) and not format.batch_size:
