@@ -39,8 +39,8 @@ class Promise:
                     f"{self.job.label} was under way when this process was forked, and its workers stayed with the "
                     "parent.\nStart a new pass in this process."
                 )
-            with self._gate:
-                pass
+            self._gate.acquire()
+            self._open_gate()
         succeeded, value = self._outcomes[0]
         if self.cancelled:
             raise Cancelled(f"{self.job.label} was cancelled.")
@@ -63,6 +63,10 @@ class Promise:
         self.payload = None
         if self.cancelled:
             self._outcomes[:] = [_CANCELLED]
+        self._open_gate()
+
+    def _open_gate(self) -> None:
+        """It may be open already: a ticket can be settled twice, as when it fails and is then cancelled."""
         try:  # noqa: SIM105 - suppress() would cost more than the rest of the hand-over
             self._gate.release()
         except RuntimeError:

@@ -21,7 +21,7 @@ _ATTRIBUTES = frozenset(
 _INSTRUCTIONS = (
     *("LOAD_FAST", "STORE_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "BUILD_", "BINARY_", "UNARY_", "UNPACK_SEQUENCE"),
     *("COMPARE_OP", "IS_OP", "CONTAINS_OP", "TO_BOOL", "JUMP_FORWARD", "JUMP_IF", "POP_JUMP_FORWARD", "POP_JUMP_IF"),
-    *("RESUME", "RETURN_VALUE", "RETURN_CONST", "POP_TOP", "PUSH_NULL", "PRECALL", "SWAP", "NOP", "NOT_TAKEN"),
+    *("RESUME", "RETURN_VALUE", "RETURN_CONST", "POP_TOP", "PUSH_NULL", "PRECALL", "SWAP", "COPY", "NOP", "NOT_"),
 )
 """The starts of the names of instructions that only compute from the item and constants."""
 

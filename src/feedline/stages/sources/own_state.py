@@ -100,11 +100,13 @@ class Snapshots:
 
     def __init__(self, state: Any = None, at: int = 0) -> None:
         self.state, self.at = state, at
-        self._due = 0.0
+        self._due = self._last_cost = 0.0
 
     def update(self, data: Any, read: int, *, always: bool = False) -> None:
         """Take the state of `data`, which has given `read` items, if it has moved and the time is due."""
         if read > self.at and ((began := perf_counter()) >= self._due or always):
             self.state, self.at = state_of(data), read
-            cost = perf_counter() - began
+            # One slow call may be a pause of the whole process, so it takes two in a row.
+            cost = min(self._last_cost, perf_counter() - began)
+            self._last_cost = perf_counter() - began
             self._due = began + 10 * cost if cost > _CHEAP_SECONDS else 0.0
