@@ -31,6 +31,8 @@ def test_a_saved_dataset_is_read_without_what_map_left_in_its_folder(tmp_path, i
     datasets.load_from_disk(tmp_path / "train").map(lambda row: {"more": 1})
     assert list((tmp_path / "train").glob("cache-*.arrow"))
     assert list(fl.read_arrow(tmp_path / "train", indexed=indexed)) == ROWS
+    with pytest.warns(UserWarning, match="left by Dataset.map"):
+        fl.read_arrow(tmp_path / "train" / "*.arrow", indexed=indexed)
     with pytest.raises(ValueError, match="holds the splits train"):
         fl.read_arrow(tmp_path, indexed=indexed)
     (tmp_path / "train" / "data-00001-of-00003.arrow").unlink()
@@ -110,3 +112,16 @@ def test_a_damaged_file_gives_what_pyarrow_reads_or_an_error(put, indexed, kind,
             continue
         if found != [{name: row[name] for name in columns} for row in ROWS[:8]]:
             assert found == (pa.ipc.open_file if kind == "file" else pa.ipc.open_stream)(content).read_all().to_pylist()
+
+
+@both_ways
+def test_the_arrays_of_datasets_come_as_it_gives_them(tmp_path, indexed):
+    import datasets
+
+    rows = [{"fixed": [[n, 1], [2, 3]], "any length": [[n]] * (1 + n % 3)} for n in range(7)]
+    shapes = {"fixed": (2, 2), "any length": (None, 1)}
+    features = datasets.Features({name: datasets.Array2D(shape, "int32") for name, shape in shapes.items()})
+    (dataset := datasets.Dataset.from_list(rows, features)).save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    assert list(fl.read_arrow(tmp_path / "saved", indexed=indexed)) == rows
+    assert list(fl.read_parquet(tmp_path / "a.parquet", indexed=indexed)) == rows

@@ -99,7 +99,8 @@ def _reshaper_of_parts(kind: Any) -> Reshape | None:
     if pyarrow.types.is_map(kind):
         of_item = _reshaper(kind.item_type)
         return of_item and (lambda pairs: [(key, of_item(item)) for key, item in pairs])
-    of_value = _reshaper(kind.value_type) if hasattr(kind, "value_type") else None
+    # An extension type may mean something else by that name, as the arrays of Hugging Face's datasets do.
+    of_value = _reshaper(kind.value_type) if isinstance(getattr(kind, "value_type", None), pyarrow.DataType) else None
     return of_value and (lambda values: list(map(of_value, values)))
 
 

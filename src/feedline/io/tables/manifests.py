@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -34,7 +35,16 @@ def arrow_files(files: FileList) -> list[str]:
                 kept += [files.beside(path, entry["filename"]) for entry in content["_data_files"]]
         elif _folder(files.name(path)) not in folders and path not in descriptions:
             kept.append(path)
+    _warn_of_map_caches(list(map(files.name, kept)))
     return kept
+
+
+def _warn_of_map_caches(names: list[str]) -> None:
+    saved = {_folder(name) for name in names if re.search(r"(^|/)data-\d+-of-\d+\.arrow$", name)}
+    for name in names:
+        if _folder(name) in saved and re.search(r"(^|/)cache-\w+\.arrow$", name):
+            message = f"{name!r} was left by Dataset.map, and may repeat the rows beside it. Name the folder instead."
+            return warnings.warn(message, stacklevel=1)
 
 
 def mds_shards(files: FileList, describe: Callable[[int, Any], T]) -> tuple[list[str], dict[str, T]]:
