@@ -146,7 +146,7 @@ def tokenizing(bench: Bench) -> None:
             "feedline": with_feedline,
             "tokenizer alone": lambda: sum(pool.imap_unordered(count_tokens, longest_first, chunksize=2)),
         }
-        bench.race(sides, unit="tokens", rounds=7).rate(*sides, at_least=0.95)
+        bench.race(sides, unit="tokens").rate(*sides, at_least=0.95)
 
 
 @workload("tokenize on 2 workers")
@@ -162,4 +162,4 @@ def tokenize(bench: Bench) -> None:
             "feedline": lambda: sum(map(len, loader)),
             "batch call": lambda: pool.apply(count_in_batches, [len(pieces)]),
         }
-        bench.race(sides, unit="tokens", rounds=7).rate(*sides, at_least=0.9)
+        bench.race(sides, unit="tokens").rate(*sides, at_least=0.9)

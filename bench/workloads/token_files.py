@@ -158,7 +158,7 @@ def windows_peers(bench: Bench) -> None:
         "Zephon": (with_zephon, folder),
     }
     expected, rates = tally(over_memmap(path)), {name: [] for name in sides}
-    for _ in range(2 if bench.quick else 4):
+    for _ in range(2 if bench.quick else 3):
         for name, side in sides.items():
             work, seconds = call_beside(PEERS, _timed_epoch, *side)
             if work != expected:

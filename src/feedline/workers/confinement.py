@@ -21,7 +21,10 @@ _INDEPENDENT = ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "OPENCV_FOR_THREADS
 def thread_limits(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables that hold native libraries to one thread, apart from what the user has decided."""
     names = _INDEPENDENT if "OMP_NUM_THREADS" in environment else _INDEPENDENT + _FOLLOW_OPENMP
-    return {name: "1" for name in names if name not in environment}
+    limits = {name: "1" for name in names if name not in environment}
+    if "RAYON_NUM_THREADS" in limits and "TOKENIZERS_PARALLELISM" not in environment:
+        limits["TOKENIZERS_PARALLELISM"] = "false"  # Handing each call to a pool of one thread only costs time.
+    return limits
 
 
 def limit_loaded_libraries() -> None:

@@ -83,7 +83,7 @@ def test_lanes_get_every_row_once_and_share_only_the_blocks_at_their_borders(row
     assert len(loads) < -(-count // 10) + lanes
 
 
-@pytest.mark.parametrize("concurrency", [1, 3])
+@pytest.mark.parametrize("concurrency", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_it_resumes_and_runs_on_workers(rows, concurrency):
     found = check_pipe(rows(45, concurrency=concurrency).shuffle(blocks=2), workers=concurrency - 1, lanes=2, cuts=4)
     assert sorted(found) == list(range(45))
