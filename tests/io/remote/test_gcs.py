@@ -135,3 +135,14 @@ def test_offsets_in_such_an_object_count_unpacked_bytes(gcs, lines):
         assert file.read() == content[-9:]
     remote = RemoteObject("gs://data/z.txt", gcs.options)
     assert (remote.read(600_000, 9), remote.size()) == (content[600_000:600_009], len(content))
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_such_an_object_is_not_indexed_by_its_stored_size(gcs, lines, tmp_path, cached):
+    gcs.put("z.bin", gcs.files["z.txt"])
+    gcs.encoded.add("z.bin")
+    options = {"storage_options": gcs.options, "cache_dir": tmp_path if cached else None}
+    with pytest.raises(ValueError, match="Content-Encoding: gzip"):
+        fl.read_jsonl("gs://data/z.txt", indexed=True, on_error="skip", **options)
+    with pytest.raises(ValueError, match="Content-Encoding: gzip"):
+        fl.read_tokens("gs://data/z.bin", dtype="uint8", length=8, **options)

@@ -217,6 +217,11 @@ class _Remote(_File):
         if not 0 <= offset <= offset + size <= self.size:
             raise self.outside(offset, size)
         data = self._object.read(offset, size) if size else b""
+        if self._object.comes_unpacked:
+            raise ValueError(
+                f"{self.name} is stored with Content-Encoding: gzip, so it cannot be read by ranges.\n"
+                "Leave out indexed=True, fetch it with fl.download first, or store it uncompressed."
+            )
         if len(data) < size:
             raise changed(self.name)
         return data

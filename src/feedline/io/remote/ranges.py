@@ -43,6 +43,11 @@ class RemoteObject:
         except Cancelled:
             raise self._closed() from None
 
+    @property
+    def comes_unpacked(self) -> bool:
+        """Whether a read has shown that the store unpacks the object, so that it has more bytes than were listed."""
+        return self._transfer.info is not None and self._transfer.info.decoded
+
     def size(self) -> int:
         """The number of bytes that can be read. If the server does not tell, this reads them all."""
         transfer = self._transfer
