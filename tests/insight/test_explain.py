@@ -158,3 +158,13 @@ def test_it_says_when_more_lanes_would_use_more_workers():
     assert "Each lane runs in a worker, up to and including pack(4)." in four
     assert "lanes=4" in one
     assert "lanes=4" not in four
+
+
+def test_it_says_why_workers_run_no_lanes(tmp_path):
+    (tmp_path / "a.txt").write_text("a\nb\n")
+    lines = fl.read_lines(tmp_path).batch(2)
+    assert "Each lane runs in a worker, up to and including batch(2)" in fl.Loader(lines, workers=2, lanes=2).explain()
+    assert "would cost this process as much as making them" in fl.Loader(lines, workers=2).explain()
+    own = fl.items(lambda: iter("ab")).map(print).shuffle(4)
+    assert "since items(<lambda>) has to stay in this process" in fl.Loader(own, workers=2).explain()
+    assert "orker" not in fl.Loader(own).explain()

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from feedline.core import portable
-from feedline.core.buffers import BufferSpec, size_of
+from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec, size_of
 from feedline.core.marks import Deferred, Position, SharedNumbers
 from feedline.core.stage import Stage
 from feedline.core.stream import Stream
@@ -65,8 +65,8 @@ class Backlog:
     It reads an item only when the stage asks for it, so errors and skips in the input come in their turn.
     """
 
-    def __init__(self, ctx: Context, source: Stage, spec: BufferSpec, mark: Any, *, store: bool = False) -> None:
-        self._ctx = ctx
+    def __init__(self, ctx: Context, source: Stage, spec: BufferSize, mark: Any, *, store: bool = False) -> None:
+        self._ctx, spec = ctx, buffer_spec(spec)
         self._store = store
         ctx.run.marks_every_item |= store
         self._max_items = spec.buffer_size or sys.maxsize

@@ -54,7 +54,7 @@ class Splitter(Protocol):
 def _calling_line() -> str:
     """A new string for each stage, whose identity ties the stage to the copies that compiling makes of it."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, "<string>")):
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, "<string>", "<dynamic-code>")):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
@@ -89,6 +89,8 @@ class Trait(enum.Flag):
     """It may pass over errors, and keeps a journal of them."""
     SKIPS_BY_INDEX = enum.auto()
     """Passing over its outputs only passes over its input's, and computes nothing."""
+    READS_FILES = enum.auto()
+    """It opens files and parses them, which is worth a worker even if no function follows."""
     USER_SOURCE = enum.auto()
     """It iterates an object of the user's, which may ask torch which worker it runs in."""
     ONE_FOR_ONE = enum.auto()

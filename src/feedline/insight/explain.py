@@ -7,7 +7,8 @@ from feedline.core.terminal import printable
 from feedline.insight.plan.facts import Facts, describe, lanes_for_all_workers
 from feedline.insight.plan.outline import Outline, Row
 from feedline.insight.text import Printed, counted, table
-from feedline.run.compile import Compiled
+from feedline.run.compile import Compiled, lower
+from feedline.run.hosting.placing import why_not_hosted
 from feedline.workers.placement import Processes, most_workers
 
 _COLUMNS = "#", "stage", "reads", "made at", "length", "buffer", "runs on", "lanes", "resumes"
@@ -19,7 +20,7 @@ def explain(compiled: Compiled) -> str:
     facts = describe(outline)
     straight = all(row.inputs == outline.rows[at - 1 : at] for at, row in enumerate(outline.rows))
     rows = [(str(row.number), row.label, "" if straight else _inputs(row), row.made_at, *rest) for row, *rest in facts]
-    notes = map(printable, [*_lane_notes(outline, facts), *_host_notes(outline), *_resume_notes(outline)])
+    notes = map(printable, [*_lane_notes(outline, facts), *_host_notes(outline, compiled), *_resume_notes(outline)])
     text = "\n".join([table([_COLUMNS, *rows], right={"#", "length"}), "", *notes])
     print(text)
     return Printed(text)
@@ -50,9 +51,11 @@ def _lane_notes(outline: Outline, facts: list[Facts]) -> list[str]:
     return notes
 
 
-def _host_notes(outline: Outline) -> list[str]:
+def _host_notes(outline: Outline, compiled: Compiled) -> list[str]:
     if (last := next((row for row in reversed(outline.rows) if row.host), None)) is None or last.host is None:
-        return _cluster_notes(outline)
+        if compiled.workers is None or all(row.pool or row.added or row.last.indexed for row in outline.rows):
+            return []
+        return _cluster_notes(outline) or [why_not_hosted(lower(compiled.named))]
     notes = [f"Each lane runs in a worker, up to and including {last.label}."]
     if last.host.helpers:
         notes[0] += f" Slow functions go on to {counted(last.host.helpers, 'process')} for each such worker."

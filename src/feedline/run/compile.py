@@ -29,6 +29,7 @@ class Compiled:
     """The user's plan, with each stage's `node` set. Checkpoints describe this one."""
     root: Stage
     layout: Layout
+    workers: Placement | None = None
 
 
 def compile_plan(
@@ -43,7 +44,7 @@ def compile_plan(
     elif prefetch is not None:
         root = layout.prefetching(root, prefetch)
     _refuse_global_seeds_on_threads(root, False, set())
-    return Compiled(named, root, layout)
+    return Compiled(named, root, layout, workers)
 
 
 def _workers_read_ahead(root: Stage) -> bool:

@@ -61,8 +61,10 @@ class Read(ReadSettings):
 
     @property
     def traits(self) -> Trait:
-        return Trait.SKIPS_ERRORS.when(self.policy) | Trait.PORTABLE.when(
-            self.policy is None or not callable(self.policy.on_error)
+        return (
+            Trait.READS_FILES
+            | Trait.SKIPS_ERRORS.when(self.policy)
+            | Trait.PORTABLE.when(self.policy is None or not callable(self.policy.on_error))
         )
 
     @property

@@ -26,8 +26,15 @@ def host_lanes(plan: Stage, workers: Placement | None, lanes: int) -> Stage:
     if workers is None or not getattr(workers.spec, "runs_lanes", False):
         return plan
     if portable(plan):
-        return _hosted(plan, workers, lanes) if _gains(plan, workers) else plan
+        return _hosted(plan, workers, lanes) if _gains(plan, workers, lanes) else plan
     return plan.over(host_lanes(plan.inputs[0], workers, lanes)) if len(plan.inputs) == 1 else plan
+
+
+def why_not_hosted(plan: Stage) -> str:
+    """For `explain`, of a plan in which a loader's workers run no lane."""
+    if (first := next((stage for stage in walk(plan) if not portable(stage)), None)) is not None:
+        return f"Workers only call functions, since {first.label} has to stay in this process."
+    return "Workers run no whole lanes, since receiving these items would cost this process as much as making them."
 
 
 def only_indices(plan: Stage) -> bool:
@@ -48,7 +55,9 @@ def only_records(placed: Stage) -> bool:
     return all(isinstance(stage, FusedMap) and stage.may_return for stage in calling)
 
 
-def _gains(plan: Stage, workers: Placement) -> bool:
+def _gains(plan: Stage, workers: Placement, lanes: int) -> bool:
+    if anywhere(Trait.READS_FILES, plan) and (lanes > 1 or not isinstance(workers.spec, Processes)):
+        return True
     placed = place(plan, workers)
     return not only_records(placed) and not only_indices(placed)
 
