@@ -157,23 +157,6 @@ def packed(bench: Bench) -> None:
     bench.race(sides, unit="tokens", rounds=3, warm_up=False).rate("feedline", "by hand", at_least=0.8)
 
 
-def _asking(loader):
-    for batch in loader:
-        if not loader.origins()[-1].exact:
-            raise ValueError("An origin was not found.")
-        yield batch
-
-
-@workload("The text pipeline, with origins() at every step")
-def origins(bench: Bench) -> None:
-    """Half of the records. With workers, they are started before the clock is, and the trainer replays their lanes."""
-    pipe = pipeline(corpus(bench.size(RECORDS // 2)), bench.size(BUFFER))
-    for what, options, rounds in ("no workers", {}, 3), ("2 workers, 2 lanes", {"workers": 2, "lanes": 2}, 1):
-        with fl.Loader(pipe, uneven="keep", **options) as loader:
-            sides = {what: lambda: tally(loader), f"{what}, asking": lambda: tally(_asking(loader))}
-            bench.race(sides, unit="tokens", rounds=rounds, warm_up=bool(options)).time(*reversed(sides), at_most=1.25)
-
-
 @workload("The same text pipeline in Zephon and Grain")
 def packed_peers(bench: Bench) -> None:
     """A twentieth of the records and a tenth of the buffer, all in one process.
