@@ -53,7 +53,7 @@ def every_step(bench: Bench) -> None:
 
 @workload("One call of origins(), beside a restore")
 def one_call(bench: Bench) -> None:
-    """A restore is a load and the first batch, on workers that are running. After its pass is closed, a call replays."""
+    """A restore is a load and the first batch, on workers that are running."""
     steps = bench.size(1000)
     for what, options in PLACES.items():
         with fl.Loader(_half_pipeline(bench), uneven="keep", **options) as loader:

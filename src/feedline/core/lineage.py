@@ -19,12 +19,12 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from feedline.core.errors import DataError
-from feedline.core.origins import UNKNOWN, MadeOf, Row, members_of
+from feedline.core.origins import UNKNOWN, MadeOf, members_of
 from feedline.core.run_state import RunState
 
 if TYPE_CHECKING:
@@ -117,8 +117,10 @@ def from_inputs(items: Sequence[tuple[Lineage, int]]) -> list[MadeOf]:
 
 def in_groups(source: Lineage, groups: Sequence[Sequence[int]]) -> list[list[MadeOf]]:
     """What the members of each group were made of."""
-    members = iter(source.made_of([*chain.from_iterable(groups)]))
-    return [[*islice(members, len(group))] for group in groups]
+    if len(groups) == 1:
+        return [source.made_of(groups[0])]
+    members = source.made_of([*chain.from_iterable(groups)])
+    return [members[start:stop] for start, stop in pairwise(accumulate(map(len, groups), initial=0))]
 
 
 class _Iterated(NamedTuple):
@@ -412,8 +414,8 @@ class Segments(Listed[tuple[Sequence[int], Sequence[int], int]]):
     """For `pack`. An entry is a row: its inputs' numbers, their lengths in it, and the first one's first token."""
 
     def _from_entries(self, entries: list[tuple[Sequence[int], Sequence[int], int]]) -> list[MadeOf]:
-        rows = zip(in_groups(self._input, [*map(_FIRST, entries)]), entries, strict=True)
-        return [Row(sequences, lengths, token) for sequences, (_, lengths, token) in rows]
+        indices, lengths, tokens = zip(*entries, strict=True) if entries else ((), (), ())
+        return [*zip(in_groups(self._input, indices), lengths, tokens, strict=True)]
 
     def needs(self, source: Lineage) -> int:
         return min(self._oldest(), min(map(min, map(_FIRST, self._wanted_entries())), default=sys.maxsize))

@@ -21,8 +21,14 @@ class Records(Protocol):
         """The file and the place in it, for a message. It must not read anything."""
 
 
-MadeOf: TypeAlias = "tuple[Records, int] | list[MadeOf] | Named | Row | Inexact"
-"""What an item was made of, as a tree that is never changed. A plain pair is one record, and a list is a batch."""
+Row: TypeAlias = "tuple[list[MadeOf], Sequence[int], int]"
+"""A packed row: its sequences, their lengths in it, and the token of the first at which the row begins."""
+
+MadeOf: TypeAlias = "tuple[Records, int] | Row | list[MadeOf] | Named | Inexact"
+"""What an item was made of, as a tree that is never changed. A pair is one record, and a list is a batch.
+
+The frequent kinds are built-in types, which take a third of the time to make and to pickle.
+"""
 
 
 class Named(NamedTuple):
@@ -30,14 +36,6 @@ class Named(NamedTuple):
 
     name: str
     item: MadeOf
-
-
-class Row(NamedTuple):
-    """A packed row. Only its first segment can begin inside a sequence."""
-
-    sequences: list[MadeOf]
-    lengths: Sequence[int]
-    first_token: int
 
 
 class Inexact(NamedTuple):
@@ -160,20 +158,21 @@ def _gather(
     item: Any, source: str | None, segment: tuple[int, int, int] | None, exact: bool, found: list[Origin]
 ) -> None:
     kind = type(item)
-    if kind is tuple:
-        found.append(Origin(item, source, segment, exact))
-    elif kind is list:
+    if kind is list:
         for member in item:
             _gather(member, source, segment, exact, found)
-    elif kind is Row:
+    elif kind is tuple and len(item) == 2:
+        found.append(Origin(item, source, segment, exact))
+    elif kind is tuple:
         sequences, lengths, token = item
         column = 0
-        for sequence, length in zip(sequences, lengths, strict=True):
-            if type(sequence) is tuple:  # The usual case, for which a call would cost as much as all the rest.
-                found.append(Origin(sequence, source, segment or (token, column, length), exact))
+        for at, sequence in enumerate(sequences):
+            own = segment or (token, column, lengths[at])
+            if type(sequence) is tuple and len(sequence) == 2:  # The usual case, in which a call would double the cost.
+                found.append(Origin(sequence, source, own, exact))
             else:
-                _gather(sequence, source, segment or (token, column, length), exact, found)
-            token, column = 0, column + length
+                _gather(sequence, source, own, exact, found)
+            token, column = 0, column + lengths[at]
     elif kind is Named:
         _gather(item.item, item.name if source is None else f"{source}/{item.name}", segment, exact, found)
     else:

@@ -15,7 +15,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
-from feedline.core.lineage import Lineage
+from feedline.core.lineage import NOWHERE
 from feedline.core.marks import CheckedPosition, Position
 from feedline.core.run_state import RunState
 from feedline.core.stage import Trait, anywhere
@@ -52,6 +52,8 @@ class Driver:
         self._counts_sources = has_mix(start)
         self._ctx = Context(run, compiled.root)
         self._root: Stream | None = None
+        self.lineage = NOWHERE
+        """That of the run's items. It outlasts the run, since a loop often asks for origins once it has broken off."""
         self._position: Position | None = None
         self._traced: tuple[int, Trace] | None = None
         """A count, and the trace of the item that brought it there."""
@@ -80,11 +82,6 @@ class Driver:
     def moved(self) -> bool:
         """Whether this run has handed over, or advanced past, any item."""
         return self.count > int((self._start["position"] or {"count": 0})["count"])
-
-    @property
-    def lineage(self) -> Lineage | None:
-        """The lineage of the run's items, while it is open."""
-        return None if self._root is None else self._root.lineage
 
     @property
     def resumed_and_unread(self) -> bool:
@@ -139,7 +136,7 @@ class Driver:
             with self.run.replay.under_way(self._start["position"] is not None):
                 for restore in restores:
                     restore()
-            self._root = root
+            self._root, self.lineage = root, root.lineage
         return self._root
 
     def items(self) -> Generator[Any]:

@@ -262,8 +262,8 @@ def test_lanes_in_workers_answer_without_a_replay(tmp_path, monkeypatch):
         check(loader, most=300)
         check(loader, every=199, most=600)
         loader.advance(40)
-        for batch in islice(loader, 3):
-            assert [origin.read() for origin in loader.origins()] == list(batch)
+        batch = next(iter(loader))  # The pass is dropped at once.
+        assert [origin.read() for origin in loader.origins()] == list(batch)
 
 
 @pytest.mark.slow

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from itertools import chain, islice, repeat
+from typing import Any, NamedTuple, TypeAlias
 
 from feedline.core.errors import DataError
 from feedline.core.lineage import Runs
@@ -99,22 +100,49 @@ def _offsets(block: Block) -> Sequence[int]:
     return list(map(locate, range(count)))
 
 
-class ReadLineage(Runs[list[tuple[Any, int]]]):
-    """An entry lists the blocks that take turns to give a record, each with the index of its next one."""
+_Turns: TypeAlias = list[tuple[Any, int]]
+"""The blocks that take turns to give a record, each with the index of its next one."""
 
+
+class _Outputs:
+    """Some of a reader's outputs as records. Most are never looked at, so each is found in the log only when it is."""
+
+    def __init__(self, firsts: list[int], entries: list[_Turns], outputs: Sequence[int]) -> None:
+        self._firsts, self._entries, self._outputs = firsts, entries, outputs
+
+    def _find(self, output: int) -> tuple[LoggedBlock, int]:
+        at = bisect_right(self._firsts, output) - 1
+        rounds, turn = divmod(output - self._firsts[at], len(self._entries[at]))
+        block, index = self._entries[at][turn]
+        return block, index + rounds
+
+    def path(self, key: int) -> str:
+        return LoggedBlock.path(*self._find(key))
+
+    def index(self, key: int) -> int:
+        return LoggedBlock.index(*self._find(key))
+
+    def place(self, key: int) -> str:
+        return LoggedBlock.place(*self._find(key))
+
+    def read(self, key: int) -> Any:
+        return LoggedBlock.read(*self._find(key))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has only the entries that its outputs need."""
+        after = sorted(set(map(bisect_right, repeat(self._firsts), self._outputs)))
+        return _Outputs, ([self._firsts[at - 1] for at in after], [self._entries[at - 1] for at in after], ())
+
+
+class ReadLineage(Runs[_Turns]):
     recalls = True
 
     def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
         firsts, entries = self._log
-        found: list[MadeOf] = []
-        for output in outputs:
-            if (at := bisect_right(firsts, output) - 1) < 0:
-                found.append(UNKNOWN)
-                continue
-            turns, since = entries[at], output - firsts[at]
-            block, index = turns[since % len(turns)]
-            found.append((block, index + since // len(turns)))
-        return found
+        logged_from = firsts[0] if firsts else sys.maxsize
+        if min(outputs, default=logged_from) >= logged_from:
+            return [*zip(repeat(_Outputs(firsts, entries, outputs)), outputs)]
+        return [UNKNOWN if output < logged_from else self.made_of([output])[0] for output in outputs]
 
     def traces(self, start: int, stop: int) -> Traces:
         files: list[str] = []

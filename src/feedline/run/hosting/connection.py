@@ -46,6 +46,8 @@ class Connection:
         self._pid = os.getpid()
         self._tickets: deque[Ticket] = deque()
         self._key: int | None = None
+        self._last_key: int | None = None
+        """That of the latest opening, which may have been closed."""
         self._worker = self._serial = 0
         self._fatal: Lost | None = None
         self._deaths: Counter[tuple[int, ...]] = Counter()
@@ -64,6 +66,7 @@ class Connection:
         opening = None
         if self._key is None:
             self._key, self._serial, opening = next(_keys), 0, self._opening(self._fatal)
+            self._last_key = self._key
             self._worker, self._seconds, self._depth = self._assignment.assign(self), 0.0, 1
         max_bytes = min(CHUNK_BYTES, self._max_bytes // (_AHEAD_REPLIES * self._assignment.lanes))
         # The first request is for one item, which the consumer is waiting for.
@@ -81,7 +84,7 @@ class Connection:
 
     def _ask_for_origins(self, start: int) -> PackedOrigins | None:
         """Any thread may call it. `None` if the host no longer has the lane, or is held up by a later item."""
-        if (key := self._key) is None or self._pid != os.getpid():
+        if (key := self._last_key) is None or self._pid != os.getpid():
             return None
         ticket = self._assignment.pool.submit(self._job, OriginsRequest(key, start), self._worker)
         try:

@@ -117,6 +117,8 @@ class Host:
     def __init__(self, plan: Stage) -> None:
         self.plan = plan
         self._lanes: dict[int, _Lane] = {}
+        self._closed: dict[int, _Lane] = {}
+        """The lanes that have closed since the last one opened. Their logs can still give origins."""
         self.observer: Callable[[Stream], None] | None = None
         self._restarts = 0
 
@@ -140,9 +142,10 @@ class Host:
     def __call__(self, request: Request | OriginsRequest, beacon: MutableSequence[int]) -> Reply | PackedOrigins | None:
         beacon[0], beacon[1] = 0, UNTIMED
         if isinstance(request, OriginsRequest):
-            lane = self._lanes.get(request.key)
+            lane = self._lanes.get(request.key) or self._closed.get(request.key)
             return lane and lane.origins(request.start, lane.stream.count())
         if request.opening is not None:
+            self._closed.clear()
             self._lanes[request.key] = _Lane(self.plan, request.opening, self.resources, self.observer)
         lane = self._lanes.get(request.key)
         if lane is None or request.serial != lane.serial:
@@ -174,6 +177,8 @@ class Host:
         if (lane := self._lanes.pop(key, None)) is not None:
             lane.ctx.interrupt()
             lane.ctx.close()
+            if hasattr(lane, "stream"):  # Otherwise its restore has failed.
+                self._closed[key] = lane
 
 
 @contextlib.contextmanager

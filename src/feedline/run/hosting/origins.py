@@ -6,6 +6,7 @@ coming, each reply then brings the origins of its items along, so that asking at
 
 from __future__ import annotations
 
+import gc
 import io
 import pickle
 from collections import deque
@@ -47,7 +48,15 @@ class _Unpickler(pickle.Unpickler):
 def pack_origins(plan: Stage, lineage: Lineage, items: range) -> PackedOrigins:
     pickler = _Pickler(file := io.BytesIO(), protocol=5)
     pickler.stages = list(walk(plan))
-    pickler.dump(lineage.made_of(items))
+    # All of these small objects are gone again at once, and would set off collections that go through the buffers.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        pickler.dump(lineage.made_of(items))
+        pickler.clear_memo()
+    finally:
+        if collecting:
+            gc.enable()
     return PackedOrigins(items, file.getvalue())
 
 

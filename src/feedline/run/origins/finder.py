@@ -42,7 +42,7 @@ class OriginFinder:
                 "origins() describes the item that was last handed over, and this pass has given none yet.\n"
                 "Read an item, or advance(1), first."
             )
-        found = origins_in(UNKNOWN if driver.lineage is None else driver.lineage.made_of([driver.count - 1])[0])
+        found = origins_in(*driver.lineage.made_of([driver.count - 1]))
         if all(map(_EXACT, found)):
             return found
         if driver.run.marks_every_item:
