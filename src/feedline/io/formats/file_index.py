@@ -91,17 +91,27 @@ class FileIndex:
 class ScannedIndex(FileIndex):
     """For a file that has to be read through to find its records. Write `scan`, and call `span` in `record`.
 
-    What `scan` finds is stored in the user's cache folder under the `repr` of the format, so it runs once for a file.
+    What `scan` finds is stored in the user's cache folder, under the `repr` of the format, this class's name and its
+    `version`. So it runs once for a file.
     """
 
+    version: ClassVar[int] = 1
+    """Raise it when `scan` comes to find other records, or the stored ones are used still."""
     span: Callable[[int], tuple[int, int]]
     """Gives the byte at which a record starts and the one before which it ends. The reader sets it, and `records`."""
     damaged = False
-    """Set by a `scan` that met errors or warnings. Each new pipe then parses the file, to report them."""
+    """Whether the scan met errors or warnings. Each new pipe then reads the file, to report them."""
 
     def scan(self, stream: BinaryIO) -> Iterator[Any]:
-        """Yield the `(start, end)` of all records in order, many at a time: as lists, or as arrays of two columns."""
+        """Yield the `(start, end)` of all records in order, many at a time: as lists, or as arrays of two columns.
+
+        Yield a `DataError` in place of a bad record, and raise one where the rest of the file is lost.
+        """
         raise NotImplementedError
+
+    @property
+    def stored_as(self) -> list[str]:
+        return [f"{type(self).__qualname__} {self.version}"]
 
 
 class _Stream(io.RawIOBase):

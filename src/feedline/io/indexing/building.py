@@ -7,6 +7,7 @@ from contextlib import closing
 
 from feedline.core.errors import DataError
 from feedline.core.skips import SkipPolicy, skip_all
+from feedline.io.compression import MAGIC_BYTES
 from feedline.io.formats.file_index import FileIndex, ScannedIndex
 from feedline.io.formats.format import Format
 from feedline.io.indexing.files import FileCaches, OpenFiles, StoredFile, sample_of
@@ -41,7 +42,7 @@ def indexed_read(
             if isinstance(index, _LeftOut):
                 yield DataError(index.message)
             elif isinstance(index, ScannedIndex) and index.damaged:
-                yield from faults_in(file, format, storage)
+                yield from faults_in(file, index, format, storage)
 
     skipped = skip_all(faults(), policy, title)
     table = RecordTable(str(listing), [file for file, _ in examined], [index for _, index in examined], storage)
@@ -60,6 +61,8 @@ def _examine(listing: Listing, format: Format, storage: Storage, *, skips: bool)
             if not skips:
                 raise
             index = _LeftOut(error)
+        if isinstance(index, ScannedIndex) and format.compression(file.read(0, min(file.size, MAGIC_BYTES))):
+            raise ValueError(f"{file.name} is compressed, so its records cannot be reached by offsets.\nUnpack it.")
         # The offsets of parsed records may have moved anywhere in a file that was written again, so its sample cannot
         # vouch for it.
         stored = stored._replace(sample=sample_of(file.read, file.size), strict=index is None)

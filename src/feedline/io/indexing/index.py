@@ -12,13 +12,15 @@ import os
 import struct
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple
 from weakref import WeakSet
 
+from feedline.core.errors import DataError
 from feedline.core.progress import progress_bar
+from feedline.core.terminal import printable
 from feedline.io.cache.atomic import atomic_write
 from feedline.io.formats.file_index import ScannedIndex
 from feedline.io.formats.format import Format
@@ -85,7 +87,7 @@ def open_index(
     from filelock import FileLock
 
     paths = [identity(file.path) if is_url(file.path) else os.path.realpath(file.path) for file in files]
-    key = json.dumps([repr(format), paths])
+    key = json.dumps([repr(format), paths, *scanners[0].stored_as])
     location = os.path.join(index_folder(), hashlib.blake2b(key.encode(), digest_size=16).hexdigest())
     stamps = list(map(_stamp, files))
     if (index := _load(location)) and index.fits(stamps):
@@ -142,8 +144,7 @@ def _build(
                     summed = _Checksummed(stream, show, start)
                     if entry is None:
                         buffered = io.BufferedReader(summed, CHUNK_BYTES)
-                        records = _write_spans(scanners[number], buffered, target)
-                        entry = Entry(stamp, records, scanners[number].damaged)
+                        entry = Entry(stamp, *_write_spans(scanners[number], buffered, file.name, target))
                     entry = entry._replace(checksum=summed.finish())
             entries.append(entry)
         show(total)
@@ -151,11 +152,37 @@ def _build(
         target.write(table + _LENGTH.pack(len(table)))
 
 
-def _write_spans(scanner: ScannedIndex, stream: BinaryIO, target: BinaryIO) -> int:
+def _write_spans(scanner: ScannedIndex, stream: BinaryIO, name: str, target: BinaryIO) -> tuple[int, bool]:
+    """Return the number of records, and whether the file is damaged."""
     import numpy as np
 
-    written = sum(target.write(np.asarray(spans, "<u8").tobytes()) for spans in scanner.scan(stream))
-    return written // SPAN.size
+    records, damaged = 0, False
+    for found in scan(scanner, stream, name):
+        if isinstance(found, DataError):
+            damaged = True
+        elif (spans := np.asarray(found, "<u8")).size:
+            if spans.shape[1:] != (2,):
+                raise TypeError(f"{type(scanner).__name__}.scan must yield lists of (start, end), not {found!r:.60}.")
+            target.write(spans.tobytes())
+            records += len(spans)
+    return records, damaged or scanner.damaged
+
+
+def scan(scanner: ScannedIndex, stream: BinaryIO, name: str) -> Iterator[Any]:
+    """What a scan yields, and last a `DataError` that it raises. Every error names the file."""
+
+    def named(error: Exception) -> Exception:
+        if name not in str(error):
+            error.add_note(printable(f"In scanning {name}."))
+        return error
+
+    try:
+        for found in scanner.scan(stream):
+            yield named(found) if isinstance(found, DataError) else found
+    except DataError as error:
+        yield named(error)
+    except Exception as error:
+        raise named(error)  # noqa: B904 - it is the same error
 
 
 class _Checksummed(io.RawIOBase):

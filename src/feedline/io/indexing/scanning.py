@@ -13,7 +13,7 @@ from feedline.core.errors import DataError
 from feedline.io.formats.file_index import RandomFile, ScannedIndex
 from feedline.io.formats.format import BEGINNING, Format
 from feedline.io.indexing.files import StoredFile, changed
-from feedline.io.indexing.index import Index, open_index
+from feedline.io.indexing.index import Index, open_index, scan
 from feedline.io.reading.opening import Storage
 
 # Copies of a pipe in one process share a mapping, since each mapping holds a descriptor.
@@ -26,9 +26,11 @@ def complete_by_scanning(
     """Fill in the indexes from the stored index of their files, after scanning those that it does not know."""
     # Copies, since a circle of references would keep the mapping and its descriptor until the next collection.
     stored = _StoredIndex(files, list(map(copy, indexes)), format, storage)
-    for index, entry, first in zip(indexes, stored.entries, stored.firsts, strict=False):
+    for file, index, entry, first in zip(files, indexes, stored.entries, stored.firsts, strict=False):
         index.records, index.checksum, index.damaged = entry.records, entry.checksum or 0, entry.damaged
-        index.span = partial(stored.span, first)
+        # Parsing checks the limit, and such a span also holds what lies between two records.
+        limit = file.size if isinstance(index, ParsedIndex) else format.max_record_bytes
+        index.span = partial(stored.span, file.name, limit, first)
 
 
 class _StoredIndex:
@@ -44,8 +46,14 @@ class _StoredIndex:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_index": None}
 
-    def span(self, first: int, number: int) -> tuple[int, int]:
-        return (self._index or self._map()).span(first + number)
+    def span(self, name: str, limit: int, first: int, number: int) -> tuple[int, int]:
+        start, end = span = (self._index or self._map()).span(first + number)
+        if end - start > limit:
+            raise DataError(
+                f"{name}, byte {start:,}: the record has {end - start:,} bytes, more than max_record_bytes={limit:,}.\n"
+                "Raise max_record_bytes if it is sound."
+            )
+        return span
 
     def _map(self) -> Index:
         index = _mapped.get(self._key) or open_index(self._files, *self._arguments)
@@ -60,7 +68,13 @@ class ParsedIndex(ScannedIndex):
     """Finds the records of a format that has no index of its own by parsing all of them."""
 
     def __init__(self, format: Format, name: str) -> None:
+        if type(format).first_record is Format.first_record:
+            raise ValueError(f"{type(format).__name__} has no index for {name}.\nLeave out indexed=True, or write one.")
         self._format, self._name = format, name
+
+    @property
+    def stored_as(self) -> list[str]:
+        return []  # Released indexes are stored under their format alone.
 
     def scan(self, stream: BinaryIO) -> Iterator[Any]:
         """A span reaches to the next record."""
@@ -94,9 +108,12 @@ class ParsedIndex(ScannedIndex):
         return self._format.first_record(file.read(start, end - start), file.stream(), file.name)
 
 
-def faults_in(file: StoredFile, format: Format, storage: Storage) -> Iterator[DataError]:
+def faults_in(file: StoredFile, index: ScannedIndex, format: Format, storage: Storage) -> Iterator[DataError]:
     """Yield the errors that reading the file meets."""
     with storage.open(file.path, file.size) as stream:
+        if not isinstance(index, ParsedIndex):
+            yield from (found for found in scan(index, stream, file.name) if isinstance(found, DataError))
+            return
         try:
             for block in format.blocks(format.open(stream, file.name, seekable=True), BEGINNING, None):
                 yield from (item for item in block.items if block.damaged and type(item) is DataError)

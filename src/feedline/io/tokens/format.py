@@ -41,6 +41,9 @@ class Tokens(Format):
     def shape(self) -> dict[str, Any]:
         return {"window": self.length, "overlap": self.overlap, "end_token": self.end_token}
 
+    def compression(self, head: bytes) -> None:
+        """Bare tokens may start like gzip by chance, so `layout_of` goes by the name too."""
+
     def select(self, files: FileList) -> tuple[list[str], Self]:
         """Keep the data files, whichever file of a Megatron pair was named, and find the `.idx` of each."""
         data: list[str] = []
@@ -69,7 +72,7 @@ class Tokens(Format):
         if self.length is not None:
             return _Windows(layout, self.length, self.overlap)
         if self.end_token is not None:
-            return _CutDocuments(file, layout, self.end_token, self.max_record_bytes)
+            return _CutDocuments(file, layout, self.end_token)
         if layout.idx is not None:
             return _IdxDocuments(file, layout.idx, self.max_record_bytes)
         if layout.row:
@@ -114,7 +117,10 @@ class _IdxDocuments(FileIndex):
         offsets = file.remembered(number - at, lambda: self._page(file, number - at), 9 * _PAGE_DOCUMENTS)
         start = offsets[at]
         if (size := offsets[at + 1] - start) > self._limit:
-            raise _too_large(file, start, size, self._limit)
+            raise DataError(
+                f"{file.name}, byte {start:,}: the document has {size:,} bytes, more than "
+                f"max_record_bytes={self._limit:,}.\nRaise that if it is sound, or read windows with length=."
+            )
         return file.array(start, size // self._width, self._dtype)
 
     def _page(self, file: RandomFile, start: int) -> array[int]:
@@ -126,12 +132,12 @@ class _CutDocuments(ScannedIndex):
 
     parses = False
 
-    def __init__(self, file: RandomFile, layout: TokenLayout, token: int, max_record_bytes: int) -> None:
+    def __init__(self, file: RandomFile, layout: TokenLayout, token: int) -> None:
         import numpy as np
 
         if layout.dtype.kind in "iu" and not np.iinfo(layout.dtype).min <= token <= np.iinfo(layout.dtype).max:
             raise ValueError(f"end_token={token} cannot occur in {file.name}, which holds {layout.dtype}.\nCheck both.")
-        self._layout, self._dtype, self._token, self._limit = layout, layout.dtype, token, max_record_bytes
+        self._layout, self._dtype, self._token = layout, layout.dtype, token
 
     def scan(self, stream: BinaryIO) -> Iterator[Any]:
         import numpy as np
@@ -152,13 +158,4 @@ class _CutDocuments(ScannedIndex):
             warnings.warn(
                 f"end_token={self._token} ends no document in {file.name!r}. Check it, and dtype.", stacklevel=1
             )
-        if end - start > self._limit:
-            raise _too_large(file, start, end - start, self._limit)
         return file.array(start, (end - start) // self._dtype.itemsize, self._dtype)
-
-
-def _too_large(file: RandomFile, start: int, size: int, limit: int) -> DataError:
-    return DataError(
-        f"{file.name}, byte {start:,}: the document has {size:,} bytes, more than max_record_bytes={limit:,}.\n"
-        "Raise max_record_bytes if it is sound, or read windows with length=."
-    )

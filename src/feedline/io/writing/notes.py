@@ -67,7 +67,7 @@ def claim_pattern(destination: Destination, rank: int, checksums: Sequence[int] 
     first item before they write, and at the end that and a checksum of all.
     """
     own = destination.note_path(f"rank-{rank}")
-    content = "".join(f"{each};" for each in checksums or [f"rank {rank}"]).encode()
+    content = ("".join(f"{each};" for each in checksums) or f"rank {rank};").encode()
     with destination.create(own) as file:
         file.write(content)
     for other in destination.matching(destination.note_path("rank-\0").split("\0")):
