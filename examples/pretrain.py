@@ -86,6 +86,7 @@ def train(folder, row_length, kill_at):
                     os.replace(folder / "checkpoint.partial", path)
             if step == kill_at and rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
+    del model  # If it outlives the group, its destructor can deadlock with gloo's threads.
     dist.destroy_process_group()
 
 

@@ -42,8 +42,8 @@ class RandomFile:
         """Another file that belongs to this one, such as its table of offsets."""
         raise NotImplementedError
 
-    def remembered(self, key: Hashable, make: Callable[[], T], nbytes: int) -> T:
-        """Return `make()`, or what an earlier call with this key made. All files share one bounded memory."""
+    def remembered(self, key: Hashable, make: Callable[..., T], nbytes: int, *arguments: Any) -> T:
+        """Return `make(*arguments)`, or what an earlier call with this key made. All files share one bounded memory."""
         raise NotImplementedError
 
     def verify(self) -> None:

@@ -121,10 +121,10 @@ class _File(RandomFile):
             self._companions[path] = self._files.open(StoredFile(path, redact(path), size))
         return self._companions[path]
 
-    def remembered(self, key: Hashable, make: Callable[[], T], nbytes: int) -> T:
+    def remembered(self, key: Hashable, make: Callable[..., T], nbytes: int, *arguments: Any) -> T:
         if (entry := self._tables.peek((self._key, key))) is not None:
             return entry[0]  # type: ignore[no-any-return]
-        self._tables.put((self._key, key), value := make(), nbytes)
+        self._tables.put((self._key, key), value := make(*arguments), nbytes)
         return value
 
 

@@ -222,9 +222,9 @@ class _StreamFile(RandomFile):
             raise self.outside(offset, size)
         return data
 
-    def remembered(self, key: Any, make: Any, nbytes: int) -> Any:
+    def remembered(self, key: Any, make: Any, nbytes: int, *arguments: Any) -> Any:
         if key not in self._remembered:
             if len(self._remembered) >= 64:
                 self._remembered.clear()
-            self._remembered[key] = make()
+            self._remembered[key] = make(*arguments)
         return self._remembered[key]

@@ -167,7 +167,11 @@ class _Samples(FileIndex):
         columns = file.remembered((self, "columns"), lambda: self._columns(file), 4096)
         if (size := starts[at + 1] - starts[at]) > self._format.max_record_bytes:
             raise _source(file).too_large(f"sample {number:,}", self._format.max_record_bytes)
-        return _raised(_sample(_source(file), columns, number, file.read(starts[at], size)))
+        data = file.read(starts[at], size)
+        try:
+            return columns.decode(data)
+        except ValueError as error:
+            raise _source(file).fault(f"sample {number:,}", str(error)) from None
 
 
 def _source(file: RandomFile) -> Source:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 _PAGE_DOCUMENTS = 512
+_PAGE_BYTES = 9 * _PAGE_DOCUMENTS
 _SCAN_TOKENS = 1 << 20
 _LONGEST_PLAUSIBLE_DOCUMENT = 1 << 20
 
@@ -113,8 +114,8 @@ class _IdxDocuments(FileIndex):
         self.checksum = zlib.crc32(idx.offsets(file, 0, min(idx.documents, 64)).astype("<i8").tobytes())
 
     def record(self, file: RandomFile, number: int) -> Any:
-        at = number % _PAGE_DOCUMENTS
-        offsets = file.remembered(number - at, lambda: self._page(file, number - at), 9 * _PAGE_DOCUMENTS)
+        first = number - (at := number % _PAGE_DOCUMENTS)
+        offsets = file.remembered(first, self._page, _PAGE_BYTES, file, first)
         start = offsets[at]
         if (size := offsets[at + 1] - start) > self._limit:
             raise DataError(
