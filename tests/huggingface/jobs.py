@@ -154,6 +154,8 @@ def as_rank(rank):
     size = str(torch.distributed.get_world_size())
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_USE_CPU="1")
+    # On several CPU ranks, transformers 4.57 loads its optimiser to the device "cpu:0", which torch does not know.
+    torch.serialization.register_package(0, lambda _: None, lambda data, device: data if device == "cpu:0" else None)
 
 
 def first_job(rank, record, folder):
