@@ -10,20 +10,29 @@ from typing import Any, ClassVar
 
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize
-from feedline.datapipes.base import MapDataPipe, functional_datapipe
+from feedline.datapipes.base import IterDataPipe, MapDataPipe, functional_datapipe
 from feedline.datapipes.planning import Input, Outline, Planned, Planner, datapipe
 from feedline.pipe import Pipe
 from feedline.pipe.merging import mix
 from feedline.stages.maps import Map
 
 
+def _checked(source: Any) -> Input:
+    """For the inputs at which TorchData refuses a plain iterable."""
+    if not isinstance(source, IterDataPipe):
+        advice = "Call its to_iter_datapipe()" if isinstance(source, MapDataPipe) else "Wrap it in IterableWrapper"
+        raise TypeError(f"Expected a feedline IterDataPipe, and got a {type(source).__name__}.\n{advice}.")
+    return source
+
+
 class _Several(Planned[Any]):
     _native: ClassVar[Callable[..., Pipe[Any]]]
+    _takes_iterables: ClassVar[bool] = False
 
     def __init__(self, *datapipes: Input) -> None:
         if not datapipes:
             raise ValueError(f"{self!r} needs at least one datapipe.")
-        self.datapipes = datapipes
+        self.datapipes = datapipes if self._takes_iterables else tuple(map(_checked, datapipes))
         self.__post_init__()
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
@@ -48,8 +57,7 @@ class Concater(_Several):
         return Pipe.concat(*map(plan, parts))
 
     def __post_init__(self) -> None:
-        for source in self.datapipes:
-            Outline()(source)
+        """Planning it would visit all the datapipes that it has joined before."""
 
 
 @functional_datapipe("zip")
@@ -74,6 +82,7 @@ class Multiplexer(_Several):
     """
 
     _native = Pipe.mux
+    _takes_iterables = True
 
 
 @functional_datapipe("mux_longest")
@@ -86,6 +95,7 @@ class MultiplexerLongest(_Several):
     """
 
     _native = Pipe.mux_longest
+    _takes_iterables = True
 
 
 @datapipe("zip_longest")
@@ -123,8 +133,9 @@ class IterKeyZipper(Planned[Any]):
     merge_fn: Callable[[Any, Any], Any] | None = None
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
+        reference = plan(_checked(self.ref_datapipe))
         joined = plan(self.source_datapipe).zip_with_iter(
-            plan(self.ref_datapipe), self.key_fn, self.ref_key_fn, self.keep_key, self.buffer_size, self.merge_fn
+            reference, self.key_fn, self.ref_key_fn, self.keep_key, self.buffer_size, self.merge_fn
         )
         last = joined._stage
         return Pipe(replace(last, inline=plan.inline(self))) if isinstance(last, Map) else joined

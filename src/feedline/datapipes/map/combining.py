@@ -76,9 +76,12 @@ class Batcher(MapDataPipe[Any]):
 
 
 def _several(name: str, datapipes: Sequence[Any]) -> tuple[Any, ...]:
+    for source in datapipes:
+        if not isinstance(source, MapDataPipe):
+            raise TypeError(f"Expected a MapDataPipe, and got a {type(source).__name__}.\nWrap it in SequenceWrapper.")
     if not datapipes:
         raise ValueError(f"{name} needs at least one datapipe.")
-    return tuple(map(keyed, datapipes))
+    return tuple(datapipes)
 
 
 @datapipe("concat")
