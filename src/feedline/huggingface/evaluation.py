@@ -82,7 +82,7 @@ class EvaluationBatches:
             replaced(trainer.args, average_tokens_across_devices=False),
         ):
             for batch in self._batches:
-                if (rows := find_batch_size(batch)) is None:
+                if (rows := find_batch_size(batch)) is None:  # type: ignore[no-untyped-call]
                     raise TypeError(
                         "An evaluation takes batches, and this item has no array or tensor with rows.\n"
                         "End the pipe with batch(n), and perhaps collate()."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -148,7 +149,7 @@ class Sampled(Stage):
 class _Sampling:
     def __init__(self, stage: Sampled, epoch: int) -> None:
         self._sampler = stage.sampler
-        self._new_generators = lambda: OwnGenerators(lambda: seed_each(stage.seeds, "sampler", epoch))
+        self._new_generators = partial(OwnGenerators, partial(seed_each, stage.seeds, "sampler", epoch))
         self._generators = self._new_generators()
         self._indices = self._begin()
         self._read = 0
