@@ -65,6 +65,8 @@ def test_the_states_of_all_ranks_give_the_world_size(cli):
         Path(f"{rank}.json").write_text(json.dumps(loader.state_dict()))
     found = records(cli("origins", "origins_job:loader", "--state", "0.json", "1.json", "--rank", 1))
     assert found == {(step, 1): got[step, 1] for step in range(20, 24)}
+    Path("both.json").write_text(json.dumps(fl.merge_states(json.loads(Path(f"{n}.json").read_text()) for n in (0, 1))))
+    assert records(cli("origins", "origins_job:pipe", "--state", "both.json", "--rank", 1)) == found
     assert "rank 1 of 2 is missing" in cli("origins", "origins_job:pipe", "--state", "0.json").error
 
 

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--state", required=True, nargs="+", metavar="FILE", help="a merged state, or the states of all ranks")
     add("--steps", type=_steps, default=(None, None), metavar="A:B", help="steps of the epoch, from 0 and without B")
     add("--epoch", type=_whole, metavar="N", help="another epoch than the state's")
-    add("--world-size", type=positive, metavar="N", help="the job's ranks, for a merged state (default: its lanes)")
+    add("--world-size", type=positive, metavar="N", help="the job's ranks, for a merged state that does not say")
     add("--rank", type=_whole, metavar="N", help="only this rank")
     add("--path", metavar="FILE", help="only records of this file: a path, its last parts, or a glob")
     add("--index", type=_whole, metavar="N", help="only the record with this number in its file")
@@ -112,7 +112,7 @@ class _Job:
         saved = layout["world_size"]
         if saved > 1 and arguments.world_size not in (None, saved):
             raise UsageError(f"The states are those of {saved} ranks. Leave --world-size out.")
-        world_size = arguments.world_size or (saved if saved > 1 else layout["lanes"])
+        world_size = arguments.world_size or (saved if saved > 1 else layout.get("merged_from", layout["lanes"]))
         if arguments.rank is not None and arguments.rank >= world_size:
             raise UsageError(f"There is no rank {arguments.rank} among {world_size}. Pass the job's --world-size.")
         state, pipe = merge_states(states), targets.build(arguments.target)

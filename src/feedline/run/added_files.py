@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from feedline.core.context import Context
 from feedline.core.errors import StateError
+from feedline.core.lineage import Picks
 from feedline.core.stage import Length, Share, Stage, Trait, rewrite, transparent, walk
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
@@ -63,13 +64,14 @@ class Growing(Stage):
             # The mark is from before there were additions, when the first part stood here alone.
             mark = {_PART: 0, "input": {"count": ctx.start, "skip": 0, "mark": mark}}
         reading = _Parts(ctx, parts, mark)
-        return Cursor(chain.from_iterable(reading), reading.mark, reading.skip, reading.trace)
+        return Cursor(chain.from_iterable(reading), reading.mark, reading.skip, reading.trace, reading.lineage)
 
 
 class _Parts:
     def __init__(self, ctx: Context, parts: Sequence[Stage], mark: Any) -> None:
         self._ctx, self._parts, self._at = ctx, parts, 0 if mark is None else int(mark[_PART])
         self._stream: Stream = ctx.open(parts[self._at], None if mark is None else mark["input"])
+        self.lineage = Picks()
 
     def _next_part(self) -> bool:
         if self._at + 1 == len(self._parts):
@@ -77,11 +79,13 @@ class _Parts:
         self._stream.close()
         self._at += 1
         self._stream = self._ctx.open(self._parts[self._at])
+        self.lineage.follow(self._stream)
         return True
 
     def __iter__(self) -> Iterator[Iterator[Any]]:
         while True:
             stream = self._stream
+            self.lineage.follow(stream)
             yield stream.items
             if stream is self._stream and not self._next_part():
                 return

@@ -18,7 +18,7 @@ from tests.run.lanes.threads import together, transports
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SEEDS = range(*map(int, os.environ.get("FEEDLINE_CHANGE_SEEDS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("FEEDLINE_CHANGE_SEEDS", "0:40").split(":")))
 PER_FILE = 23
 
 

@@ -18,7 +18,7 @@ from feedline.run.state_format import State, check_contents, check_format, seale
 from feedline.stages.merging.counts import added
 
 _SAME_STEP = "Take state_dict() on every rank after the same step."
-_THIS_EPOCH = {"added_files": None, "lengths": None}
+_THIS_EPOCH = {"added_files": None, "lengths": None, "merged_from": None}
 """A rank that has finished the epoch no longer has these."""
 
 
@@ -97,6 +97,8 @@ def _join(ranks: list[State]) -> State:
         "skips": sum(state["skips"] for state in ranks),
         "layout": layout | {"rank": 0, "world_size": 1},
     }
+    if len(ranks) != layout["lanes"]:
+        merged["layout"]["merged_from"] = len(ranks)  # So that `feedline origins` can count the job's steps and ranks.
     if any("earlier_sources" in state for state in ranks):
         merged["earlier_sources"] = added(state.get("earlier_sources", {}) for state in ranks)
     if changes := _joined_changes(ranks):
