@@ -88,6 +88,7 @@ def train(data, out, kill_at):
     if dist.get_rank() == 0:
         np.save(out / "weights.npy", torch.nn.utils.parameters_to_vector(network.parameters()).detach().numpy())
     loader.close()
+    del model  # If it outlives the group, its destructor can deadlock with gloo's threads.
     dist.destroy_process_group()
 
 
