@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from feedline.io.braces import expand_braces
 from feedline.io.cache.downloads import Download, Downloader, file_names, unpacked_name
 from feedline.io.cache.store import local_folder
-from feedline.io.listing import expand_braces
 from feedline.io.remote import is_url, redact
 from feedline.pipe.base import pipe_of
 from feedline.stages.flatten import Flatten
