@@ -88,7 +88,7 @@ class Connection:
             return None
         ticket = self._assignment.pool.submit(self._job, OriginsRequest(key, start), self._worker)
         try:
-            return ticket.result() if _done_within(ticket, _ORIGINS_PATIENCE) else None  # type: ignore[no-any-return]
+            return ticket.result() if _done_within(ticket, _ORIGINS_PATIENCE) else None
         except (Cancelled, WorkerGone, Lost):
             return None
 

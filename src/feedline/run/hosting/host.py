@@ -143,7 +143,7 @@ class Host:
         beacon[0], beacon[1] = 0, UNTIMED
         if isinstance(request, OriginsRequest):
             lane = self._lanes.get(request.key) or self._closed.get(request.key)
-            return lane and lane.origins(request.start, lane.stream.count())
+            return None if lane is None else lane.origins(request.start, lane.stream.count())
         if request.opening is not None:
             self._closed.clear()
             self._lanes[request.key] = _Lane(self.plan, request.opening, self.resources, self.observer)

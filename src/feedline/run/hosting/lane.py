@@ -191,8 +191,8 @@ class _Reader:
             if entry not in (entries := journals.setdefault(lane, {}).setdefault(name, []))[-len(unreached) :]:
                 entries.append(entry)
         place = ctx.lane, ctx.lanes, ctx.share, ctx.passes, ctx.readings
-        settings = run.seed, run.epoch, run.timeout, run.marks_every_item
-        return Opening(*settings, journals, *place, self._saved_front(), fatal, self._own)
+        front, exact = self._saved_front(), run.marks_every_item
+        return Opening(run.seed, run.epoch, run.timeout, exact, journals, *place, front, fatal, self._own)
 
     def position(self) -> Position:
         if self._local is not None:

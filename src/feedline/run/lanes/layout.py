@@ -8,7 +8,7 @@ from typing import Any, Literal
 from feedline.core import checks
 from feedline.core.buffers import BufferSpec
 from feedline.core.errors import StateError
-from feedline.core.stage import Stage, rewrite, walk
+from feedline.core.stage import Stage, Trait, rewrite, transparent, walk
 from feedline.run.added_files import with_additions
 from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.merge import as_only_lane, part_of
@@ -66,7 +66,7 @@ class Layout:
     def extra_reading(self, plan: Stage) -> str | None:
         """What it costs that ranks share lanes, for a warning. It is `None` if they do not, or can jump by index."""
         sharing = self.slots.ranks_per_lane
-        while len(plan.inputs) == 1 and not plan.indexed and plan.name in ("batch", "map", "prefetch"):
+        while len(plan.inputs) == 1 and not plan.indexed and (transparent(plan) or Trait.SKIPS_BY_INDEX in plan.traits):
             (plan,) = plan.inputs
         if sharing == 1 or plan.indexed:
             return None

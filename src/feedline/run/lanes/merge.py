@@ -92,7 +92,7 @@ def _join(ranks: list[State]) -> State:
                 f"Rank 0 is at step {step_0:,} of epoch {epoch_0}, and rank {rank} at step {step_r:,} of epoch "
                 f"{epoch_r}.\n{_SAME_STEP}"
             )
-    merged = ranks[0] | {
+    merged: State = ranks[0] | {
         "epoch": epoch,
         "skips": sum(state["skips"] for state in ranks),
         "layout": layout | {"rank": 0, "world_size": 1},
