@@ -126,6 +126,7 @@ def in_groups(source: Lineage, groups: Sequence[Sequence[int]]) -> list[list[Mad
 class _Iterated(NamedTuple):
     """The records of a source that only iterates. One is known by its number, and is read by iterating up to it."""
 
+    context: type[Context]
     stage: Stage
     seed: int
     epoch: int
@@ -141,9 +142,7 @@ class _Iterated(NamedTuple):
         return key
 
     def read(self, key: int) -> Any:
-        from feedline.core.context import Context
-
-        ctx = Context(RunState(self.seed, self.epoch), self.stage, *self.site)
+        ctx = self.context(RunState(self.seed, self.epoch), self.stage, *self.site)
         try:
             for record in islice(ctx.open(self.stage).items, key, None):
                 return record
@@ -160,7 +159,8 @@ class Counted(Lineage):
 
     def __init__(self, ctx: Context) -> None:
         super().__init__()
-        self._records = _Iterated(ctx.stage, ctx.run.seed, ctx.run.epoch, (ctx.lane, ctx.share, ctx.passes, ctx.lanes))
+        site = ctx.lane, ctx.share, ctx.passes, ctx.lanes
+        self._records = _Iterated(type(ctx), ctx.stage, ctx.run.seed, ctx.run.epoch, site)
 
     def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
         return [(self._records, output) for output in outputs]
