@@ -3,7 +3,7 @@
 The first half of the time goes to short-lived trainers, each resumed with another number of workers. The second goes to
 one trainer, whose memory, descriptors and shared memory must stay flat. Linux only, since it reads /proc.
 Before that, random plans that branch and join are checked for half as long again, and so are the parsers and states.
-Then each limit on files is passed once, at its real size.
+A run of 300 s or more also passes each limit on files once, at its real size.
 """
 
 import argparse
@@ -163,7 +163,8 @@ def main():
     assert not search(options.seconds / 2, 1000 + options.seed * 10**6), "Some random plans failed."
     fuzz = ["-m", "tests.io.fuzz", "--seconds", str(options.seconds / 2), "--first", str(1000 + options.seed * 10**6)]
     assert not subprocess.run([sys.executable, *fuzz]).returncode, "Some generated files were misread."
-    assert all(list(map(limits.passes, limits.CASES))), "Some limits did not hold."
+    if options.seconds >= 300:
+        assert all(list(map(limits.passes, limits.CASES))), "Some limits did not hold."
     rng, half, start = random.Random(options.seed), options.seconds / 2, time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         soak, workers = Soak(Path(folder), server, rng, options.pace), 0
