@@ -1,6 +1,7 @@
 """Hugging Face's datasets as sources, and its Trainer as a consumer, with the real libraries on local data."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from operator import itemgetter
 
@@ -74,6 +75,14 @@ def test_a_stream_gives_each_row_once_over_ranks(load, kind):
     pipe = numbers(STREAMS[kind](load(streaming=True)))
     loaders = ranks_of(pipe, 2, lanes=4, uneven="keep")
     assert in_turn(loaders, 3) + in_turn(ranks_of(pipe, 4, merged(loaders), uneven="keep")) == list(pipe)
+
+
+def test_lanes_copy_a_stream_in_a_process_that_has_used_the_hub(load):
+    from huggingface_hub import HfFileSystem
+
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(HfFileSystem, endpoint="http://127.0.0.1:9", token="unused").result()
+    assert list(fl.Loader(numbers(load(streaming=True)), lanes=2)) == list(range(12))
 
 
 def rows_of(shards, opened):

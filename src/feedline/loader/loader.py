@@ -16,12 +16,13 @@ from feedline.core.origins import Origin
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Length, Stage, walk
 from feedline.io.indexing.records import IndexedRead
+from feedline.io.indexing.side_files import numbered_as_saved
 from feedline.loader.meter import Meter
 from feedline.pipe.base import exact_length, pipe_of, stage_of
 from feedline.run import state as states
 from feedline.run.changes.comparing import compare
 from feedline.run.changes.loading import changed_state
-from feedline.run.compile import WORKER_PREFETCH, Compiled, compile_plan
+from feedline.run.compile import WORKER_PREFETCH, Compiled, compile_plan, name_nodes
 from feedline.run.driver import Driver, Run
 from feedline.run.hosting.lane import HostedLane
 from feedline.run.lanes import Layout, Uneven
@@ -280,7 +281,8 @@ class Loader(Generic[T_co]):
         if self._compiled.layout.rank and loaded["layout"]["world_size"] == 1:
             loaded = without_totals(loaded)
         layout, own = self._compiled.layout.adopt(loaded)
-        named = self._compiled.named
+        stage = numbered_as_saved(self._stage, loaded["plan"])
+        named = self._compiled.named if stage is self._stage else name_nodes(stage)
         with taking_apart():
             found = compare(loaded, named, allow_changes)
         if allow_changes:
@@ -288,12 +290,14 @@ class Loader(Generic[T_co]):
             layout, own = layout.adopt(changed_state(loaded, named, found, layout))
         loaded, plan = own, states.describe(named)
         stale = layout != self._compiled.layout or plan != self._plan
-        compiled = self._compile(layout) if stale else self._compiled
+        compiled = compile_plan(stage, layout, self._workers, self._prefetch) if stale else self._compiled
         states.check_position(loaded, compiled)
         check_contents(saved)
         self._restart(copy.deepcopy(loaded) | {"plan": json.loads(plan)})
         if stale:
             self._resources.close()
+        if stage is not self._stage:
+            self._stage, self._origins = stage, OriginFinder(stage)
         self._compiled, self._plan = compiled, plan
         self._warn_of_sharing()
 

@@ -41,6 +41,17 @@ def test_a_state_of_the_first_release_goes_on_with_the_side_files_that_it_counte
     assert rest_from(fl.Loader(pipe), state) == [name for name, _ in MEMBERS[4:]]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_so_does_one_of_an_indexed_archive_and_the_states_that_follow_it(put, samples, workers):
+    members = fl.read_tar(put("a.tar", tar_bytes(MEMBERS)), indexed=True)
+    pipe = members.shuffle().map(lambda pair: pair[0].partition("a.tar/")[2])
+    sample = json.loads((samples / "indexed-side-files-1.json").read_text())
+    with fl.Loader(pipe, workers) as loader:
+        loader.load_state_dict(sample["state"])
+        assert next(iter(loader)) == sample["rest"][0]
+        assert rest_from(fl.Loader(pipe), loader.state_dict()) == sample["rest"][1:]
+
+
 @pytest.mark.parametrize("names", ["0.txt 1.txt 0.cls 1.cls", "0.txt 1.cls 1.txt 0.cls"])
 def test_a_sample_whose_members_stand_apart_is_reported_once(put, caplog, names):
     list(fl.read_webdataset(put("a.tar", tar_bytes((name, b"") for name in names.split()))))

@@ -67,18 +67,21 @@ class _StoredIndex:
 class ParsedIndex(ScannedIndex):
     """Finds the records of a format that has no index of its own by parsing all of them."""
 
+    counts_side_files = False
+    """As the first release did. See `side_files.py`."""
+
     def __init__(self, format: Format, name: str) -> None:
         if type(format).first_record is Format.first_record:
             raise ValueError(f"{type(format).__name__} has no index for {name}.\nLeave out indexed=True, or write one.")
-        self._format, self._name = format, name
+        self.format, self._name = format, name
 
     @property
     def stored_as(self) -> list[str]:
-        return []  # Released indexes are stored under their format alone.
+        return ["side files"] * self.counts_side_files  # Released indexes are stored under their format alone.
 
     def scan(self, stream: BinaryIO) -> Iterator[Any]:
         """A span reaches to the next record."""
-        source = self._format.open(stream, self._name, seekable=True)
+        source = self.format.open(stream, self._name, seekable=True)
         if not source.seekable:
             raise ValueError(
                 f"{self._name} is compressed or in UTF-16, so its records cannot be reached by their offsets.\n"
@@ -87,13 +90,14 @@ class ParsedIndex(ScannedIndex):
         start: int | None = None
         try:
             # With no line number to start from, blocks locate their items by offset.
-            for block in self._format.blocks(source, (0, 0), None):
+            for block in self.format.blocks(source, (0, 0), None):
                 spans = []
                 for index, item in enumerate(block.items):
                     offset = block.locate(index)
                     if start is not None:
                         spans.append((start, offset))
-                    start = None if type(item) is DataError or index in block.side_files else offset
+                    left_out = index in block.side_files and not self.counts_side_files
+                    start = None if type(item) is DataError or left_out else offset
                 self.damaged |= block.damaged
                 yield spans
         except DataError:
@@ -105,7 +109,7 @@ class ParsedIndex(ScannedIndex):
     def record(self, file: RandomFile, number: int) -> Any:
         start, end = self.span(number)
         file.verify()
-        return self._format.first_record(file.read(start, end - start), file.stream(), file.name)
+        return self.format.first_record(file.read(start, end - start), file.stream(), file.name)
 
 
 def faults_in(file: StoredFile, index: ScannedIndex, format: Format, storage: Storage) -> Iterator[DataError]:

@@ -90,7 +90,7 @@ class Idx:
         if low < 0 or (low and not start) or high > self.sequences or (firsts[1:] < firsts[:-1]).any():
             raise _damaged(file, f"the documents from number {start:,} on are out of order")
         if high - low <= _PIECE:
-            return self._sequence_offsets(file, data.size, low, high).take(firsts - low)
+            return np.asarray(self._sequence_offsets(file, data.size, low, high).take(firsts - low))
         offsets = np.empty(len(firsts), np.int64)
         # A document may have any number of sequences, so those are read in pieces of bounded size.
         for first in range(low, high + 1, _PIECE):

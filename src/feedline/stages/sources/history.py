@@ -7,6 +7,7 @@ state is put back at its start for each pass, and a one-shot iterator is refused
 from __future__ import annotations
 
 import copy
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -80,8 +81,11 @@ class History:
 
 
 def _copy(stage: Stage, data: Any) -> Any:
+    # A Hugging Face dataset refers to the process's cache of file systems, which grows while it is being copied.
+    hub = sys.modules.get("huggingface_hub.hf_file_system")
+    shared = [hub.HfFileSystem._cache] if hub else []
     try:
-        return copy.deepcopy(data)
+        return copy.deepcopy(data, {id(each): each for each in shared})
     except Exception as error:
         raise FeedlineError(
             f"{stage.label} keeps a state of its own, is being read twice at once, and cannot be copied "
