@@ -28,7 +28,7 @@ def unasked(bench: Bench) -> None:
 
     def without_logs():
         with ExitStack() as stack:
-            for log, writes in (lineage.Runs, "add"), (lineage.Listed, "append"), (lineage.Order, "plan"):
+            for log, writes in (lineage.SpanLog, "add"), (lineage.OutputLog, "append"), (lineage.Order, "plan"):
                 stack.enter_context(mock.patch.object(log, writes, lambda self, entry: None))
             return tally(loader)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.bitmaps import NO, YES, pack_flags, unpack_flags
-from feedline.core.lineage import NOWHERE, Lineage, Runs, from_inputs
+from feedline.core.lineage import NOWHERE, Lineage, SpanLog, from_inputs
 from feedline.core.marks import Deferred
 from feedline.core.origins import MadeOf
 
@@ -58,7 +58,7 @@ class _Page:
         return flags
 
 
-class _Kept(Runs[_Page]):
+class _Kept(SpanLog[_Page]):
     """A filter's lineage. An entry's outputs are the inputs that were not dropped, from the start of its page on."""
 
     def __init__(self, stream: Stream, first: _Page) -> None:

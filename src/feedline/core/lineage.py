@@ -246,7 +246,7 @@ class Rounds(Lineage):
         return self._starts.get(source, 0) + (self.wanted() - self._first) // self._width
 
 
-class Runs(Lineage, Generic[T]):
+class SpanLog(Lineage, Generic[T]):
     """The base of logs in which an entry holds for a run of outputs."""
 
     logs = True
@@ -276,7 +276,7 @@ class Runs(Lineage, Generic[T]):
         return max(0, bisect_right(self._log[0], output) - 1)
 
 
-class Picks(Runs[tuple[Lineage, int, int, "int | None"]]):
+class Picks(SpanLog[tuple[Lineage, int, int, "int | None"]]):
     """For a stage each of whose outputs comes from one item of one input, such as `skip`, `concat` or `flatmap`.
 
     An entry has the input, its item, how far on the item of each further output is, and perhaps a member of that item.
@@ -329,7 +329,7 @@ class Picks(Runs[tuple[Lineage, int, int, "int | None"]]):
         return sys.maxsize
 
 
-class Listed(Lineage, Generic[T]):
+class OutputLog(Lineage, Generic[T]):
     """The base of logs with one entry for each output. `oldest` gives the first input that the stage still holds."""
 
     logs = True
@@ -382,7 +382,7 @@ class Listed(Lineage, Generic[T]):
         return entries[max(0, wanted - first) :]
 
 
-class Order(Listed[int]):
+class Order(OutputLog[int]):
     """For a stage that gives its input's items in another order. An entry is an input's number."""
 
     def plan(self, indices: list[int]) -> None:
@@ -400,7 +400,7 @@ class Order(Listed[int]):
         return min(self._oldest(), min(self._wanted_entries(), default=sys.maxsize))
 
 
-class Groups(Listed[Sequence[int]]):
+class Groups(OutputLog[Sequence[int]]):
     """For a stage that gathers held items into lists. An entry is the inputs' numbers."""
 
     def _from_entries(self, entries: list[Sequence[int]]) -> list[MadeOf]:
@@ -410,7 +410,7 @@ class Groups(Listed[Sequence[int]]):
         return min(self._oldest(), min(map(min, self._wanted_entries()), default=sys.maxsize))
 
 
-class Segments(Listed[tuple[Sequence[int], Sequence[int], int]]):
+class Segments(OutputLog[tuple[Sequence[int], Sequence[int], int]]):
     """For `pack`. An entry is a row: its inputs' numbers, their lengths in it, and the first one's first token."""
 
     def _from_entries(self, entries: list[tuple[Sequence[int], Sequence[int], int]]) -> list[MadeOf]:
@@ -421,7 +421,7 @@ class Segments(Listed[tuple[Sequence[int], Sequence[int], int]]):
         return min(self._oldest(), min(map(min, map(_FIRST, self._wanted_entries())), default=sys.maxsize))
 
 
-class Thinned(Listed[tuple[int, "list[int] | None"]]):
+class Thinned(OutputLog[tuple[int, "list[int] | None"]]):
     """For a stage that takes members out of batches. An entry is a batch's number, and those it kept if not all."""
 
     def _from_entries(self, entries: list[tuple[int, list[int] | None]]) -> list[MadeOf]:

@@ -21,10 +21,10 @@ class Records(Protocol):
         """The file and the place in it, for a message. It must not read anything."""
 
 
-Row: TypeAlias = "tuple[list[MadeOf], Sequence[int], int]"
+PackedRow: TypeAlias = "tuple[list[MadeOf], Sequence[int], int]"
 """A packed row: its sequences, their lengths in it, and the token of the first at which the row begins."""
 
-MadeOf: TypeAlias = "tuple[Records, int] | Row | list[MadeOf] | Named | Inexact"
+MadeOf: TypeAlias = "tuple[Records, int] | PackedRow | list[MadeOf] | Named | Inexact"
 """What an item was made of, as a tree that is never changed. A pair is one record, and a list is a batch.
 
 The frequent kinds are built-in types, which take a third of the time to make and to pickle.

@@ -42,11 +42,11 @@ class Planned(IterDataPipe[T_co]):
 
     def __post_init__(self) -> None:
         """Have the native operation check the arguments."""
-        self._plan(Outline())
+        self._plan(DryPlanner())
 
     def __len__(self) -> int:
         try:
-            return len(self._plan(Outline()))
+            return len(self._plan(DryPlanner()))
         except TypeError:
             raise TypeError(f"{self!r} has no len(): only reading would tell.\nGive it one with set_length.") from None
 
@@ -163,7 +163,7 @@ class Planner:
         return cached or any(each is source for each in reachable(needy, _inputs))
 
 
-class Outline(Planner):
+class DryPlanner(Planner):
     """Plans one datapipe over stand-ins for its inputs, to check its arguments or to work out its length."""
 
     def __init__(self) -> None:

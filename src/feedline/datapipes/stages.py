@@ -19,7 +19,7 @@ _END = object()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Counted(Unary):
+class NumberedMap(Unary):
     """Yields `fn(item, its number in this lane, the stage's random key)`."""
 
     fn: Callable[[Any, int, int], Any]
@@ -85,7 +85,7 @@ class Drawing(Unary):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Reading(Flatten):
+class ReadOpenFiles(Flatten):
     """Yields what the generator `read` does for each open file. A restore opens that one file again."""
 
     read: Callable[[Any], Iterable[Any]]
@@ -105,7 +105,7 @@ class Reading(Flatten):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Runs(Unary):
+class GroupNeighbours(Unary):
     """Yields a list for each run of neighbouring items that have the same key."""
 
     key_fn: Callable[[Any], Any]
@@ -135,7 +135,7 @@ class Runs(Unary):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RunsInBlock(Runs):
+class GroupNeighboursInBlock(GroupNeighbours):
     """A cache block runs it afresh for each item."""
 
     @property

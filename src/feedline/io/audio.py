@@ -10,7 +10,7 @@ from feedline.core.errors import DataError
 from feedline.core.extras import require
 from feedline.io.media.ffmpeg import check_decoded_size
 from feedline.io.media.files import Media, opened
-from feedline.io.media.tracks import SHORTER, Track, open_track
+from feedline.io.media.tracks import SHORTER, AudioTrack, open_track
 
 if TYPE_CHECKING:
     import numpy as np
@@ -53,7 +53,7 @@ def decode_audio(
     return samples, rate
 
 
-def read_segment(track: Track, rate: int, mono: bool, start: int, count: int | None) -> Any:
+def read_segment(track: AudioTrack, rate: int, mono: bool, start: int, count: int | None) -> Any:
     """`count` samples from `start`, both counted at `rate`, as resampling the whole track would give them."""
     if rate == track.rate:
         return _mixed(track.read(start, None if count is None else start + count), mono)

@@ -17,7 +17,7 @@ from feedline.pipe.looking import Looking
 from feedline.pipe.mapping import Mapping
 from feedline.pipe.merging import Merging
 from feedline.pipe.ordering import Ordering
-from feedline.pipe.text import Text
+from feedline.pipe.text import Tokenizing
 
 __all__ = ["Pipe"]
 
@@ -33,7 +33,7 @@ class Pipe(
     Looking[T_co],
     Decoding[T_co],
     Caching[T_co],
-    Text[T_co],
+    Tokenizing[T_co],
     Bucketing[T_co],
 ):
     """A plan for a stream of items. It is a value: each method gives a new pipe, and each pass gives the same stream.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from feedline.pipe import Pipe
 
 
-class Text(PipeBase[T_co]):
+class Tokenizing(PipeBase[T_co]):
     def tokenize(
         self,
         tokenizer: Any,

@@ -11,7 +11,7 @@ from feedline.workers.serving import Server
 from feedline.workers.shipping import unpack_job
 
 
-class Reply(NamedTuple):
+class ActorResult(NamedTuple):
     succeeded: bool
     data: Any
     seconds: float
@@ -69,7 +69,7 @@ class Worker:
     def load(self, number: int, data: bytes) -> None:
         self._server.load(number, lambda: unpack_job(data))
 
-    def run(self, order: int, number: int, payload: Any, classes: dict[bytes, bytes], store: Any) -> Reply:
+    def run(self, order: int, number: int, payload: Any, classes: dict[bytes, bytes], store: Any) -> ActorResult:
         for token in classes.keys() - self._defined:
             self._server.define(classes[token])
             self._defined.add(token)
@@ -77,7 +77,7 @@ class Worker:
         self._running = order, beacon
         succeeded, parcel, seconds = self._server.run(number, lambda: unpack(memoryview(payload), copy=True), beacon)
         notices, self._notices = self._notices, []
-        return Reply(succeeded, as_array(parcel.tobytes()), seconds, notices)
+        return ActorResult(succeeded, as_array(parcel.tobytes()), seconds, notices)
 
     def look(self) -> tuple[int, tuple[int, ...]] | None:
         """The task whose function is running, and its beacon."""

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from feedline.core.extras import require
-from feedline.ray.actors import BeaconStore, Reply, Worker, as_array
+from feedline.ray.actors import ActorResult, BeaconStore, Worker, as_array
 from feedline.workers.dispatch import ABANDONED_SECONDS, DEPTH, Dispatcher, Shipment, Task
 from feedline.workers.pickling import unpack
 from feedline.workers.pool import UNSET, WorkerGone
@@ -160,7 +160,7 @@ class RayDispatcher(Dispatcher):
             ).remote()
         return self._beacon_store
 
-    def _answer(self, actor: _Actor, order: int, reply: Reply) -> None:
+    def _answer(self, actor: _Actor, order: int, reply: ActorResult) -> None:
         task = actor.tasks.pop(order)
         self._served = True
         actor.classes.update(task.classes)

@@ -16,7 +16,7 @@ _END = object()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Deal(Unary):
+class KeepLane(Unary):
     """Runs all of its input, and keeps item `k` in lane `k % lanes`."""
 
     name = "split"

@@ -24,7 +24,7 @@ from feedline.stages.devices import Pin
 from feedline.stages.maps import Map
 from feedline.stages.sources import has_state
 from feedline.torch.copies import DatasetCopies, carries_state
-from feedline.torch.hosting import Batches, HostedDataset
+from feedline.torch.hosting import DatasetBatches, HostedDataset
 from feedline.torch.in_turn import Fetcher, FetchInTurn
 from feedline.torch.randomness import draw_seeds
 from feedline.torch.sampling import Fetch, Sampled, restore_samplers, save_samplers
@@ -248,7 +248,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def _iterable(self, drawn: list[int], first_epoch: int) -> Stage:
         if isinstance(self.dataset, torch.utils.data.IterDataPipe):
             _warn_if_meant_for_ranks(self.dataset)
-        batches = Batches(
+        batches = DatasetBatches(
             self.dataset,
             self.collate_fn,
             self.batch_size,

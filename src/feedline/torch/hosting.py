@@ -31,7 +31,7 @@ _START: _Mark = {"read": 0, "behind": 0, "dataset": None, "iterator": None, "end
 
 
 @dataclass
-class Batches:
+class DatasetBatches:
     """Reads one copy of a dataset from a mark: through the dataset's own state if it has one, else from its start."""
 
     dataset: Any
@@ -152,7 +152,7 @@ class _SecondTry(Iterator[Any]):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HostedDataset(Stage):
-    batches: Batches
+    batches: DatasetBatches
     workers: DatasetWorkers
 
     name = "iterable dataset"

@@ -17,7 +17,7 @@ from feedline.core.errors import DataError
 from feedline.datapipes.iter.files import in_caller
 from feedline.datapipes.iter.mapping import light
 from feedline.datapipes.planning import Input, Nominal, Planned, Planner, datapipe, in_block
-from feedline.datapipes.stages import Reading, Runs, RunsInBlock
+from feedline.datapipes.stages import GroupNeighbours, GroupNeighboursInBlock, ReadOpenFiles
 from feedline.datapipes.streams import StreamWrapper, named_stream
 from feedline.io.formats.format import MAX_MEMBER_BYTES, Format
 from feedline.io.formats.member_names import member_path
@@ -58,11 +58,11 @@ def _tar_members(tar: Any, name: str, limit: int) -> Iterator[tuple[str, bytes]]
 
 def reading(files: Pipe[Any], read: Callable[[Any, Any], Iterable[Any]], title: str) -> Pipe[Any]:
     """The items that `read(path, file)` gives for each open file."""
-    return Pipe(Reading(files._stage, title=f"{title}()", read=partial(_read_and_close, read)))
+    return Pipe(ReadOpenFiles(files._stage, title=f"{title}()", read=partial(_read_and_close, read)))
 
 
 def runs(source: Input, pipe: Pipe[Any], key_fn: Callable[[Any], Any], title: str) -> Pipe[Any]:
-    return Pipe((RunsInBlock if in_block(source) else Runs)(pipe._stage, key_fn, title))
+    return Pipe((GroupNeighboursInBlock if in_block(source) else GroupNeighbours)(pipe._stage, key_fn, title))
 
 
 def _members(kind: Format, path: Any, file: Any) -> Iterator[Opened]:

@@ -11,8 +11,8 @@ from typing import Any, Literal, Self
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize
 from feedline.datapipes.base import IterDataPipe, T_co
-from feedline.datapipes.planning import Input, Outline, Planned, Planner, datapipe
-from feedline.datapipes.stages import Counted
+from feedline.datapipes.planning import DryPlanner, Input, Planned, Planner, datapipe
+from feedline.datapipes.stages import NumberedMap
 from feedline.pipe import Pipe
 from feedline.pipe.sources import items
 from feedline.stages.branching.junction import Junction, Outside
@@ -32,7 +32,7 @@ class Shared(Planned[Any]):
     def __post_init__(self) -> None:
         if type(self.buffer_size) is int and self.buffer_size == 0:
             self.buffer_size = 1  # TorchData does not count the item that the branches are at.
-        self._split(Outline()(self.main_datapipe))
+        self._split(DryPlanner()(self.main_datapipe))
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
         raise TypeError(f"{self!r} is what several branches share, and has no items of its own.\nIterate a branch.")
@@ -48,7 +48,7 @@ class Shared(Planned[Any]):
         return pipes
 
     def _length_of(self, instance_id: int) -> int:
-        return len(self._pipes(Outline())[instance_id])
+        return len(self._pipes(DryPlanner())[instance_id])
 
     def branches(self, ids: Sequence[int] | None = None) -> list[Any]:
         return [Branch(self, instance_id) for instance_id in (range(self.num_instances) if ids is None else ids)]
@@ -140,12 +140,12 @@ def _with_turn(turns: int, item: Any, number: int, key: int) -> tuple[int, Any]:
 @datapipe()
 class _RoundRobin(Shared):
     def _split(self, pipe: Pipe[Any]) -> list[Pipe[Any]]:
-        turns = Pipe[Any](Counted(pipe._stage, partial(_with_turn, self.num_instances), "round_robin_demux"))
+        turns = Pipe[Any](NumberedMap(pipe._stage, partial(_with_turn, self.num_instances), "round_robin_demux"))
         branches = turns.demux(self.num_instances, itemgetter(0), buffer_size=self.buffer_size)
         return [branch.map(itemgetter(1), inline=True) for branch in branches]
 
     def _length_of(self, instance_id: int) -> int:
-        return len(range(instance_id, len(Outline()(self.main_datapipe)), self.num_instances))
+        return len(range(instance_id, len(DryPlanner()(self.main_datapipe)), self.num_instances))
 
 
 @datapipe("round_robin_demux")
@@ -211,7 +211,7 @@ class _Part(Planned[Any]):
     key_fn: Callable[[Any], Any] | None
 
     def __post_init__(self) -> None:
-        Outline()(self.main_datapipe)
+        DryPlanner()(self.main_datapipe)
         self._plan(Planner(self, "check"))
 
     def override_seed(self, seed: int) -> Self:
@@ -225,7 +225,7 @@ class _Part(Planned[Any]):
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
         # As a stream, because the parts of an indexed pipe would not keep its order.
-        stream = Pipe[Any](Counted(plan(self.main_datapipe)._stage, _same, "random_split"))
+        stream = Pipe[Any](NumberedMap(plan(self.main_datapipe)._stage, _same, "random_split"))
         parts = stream.random_split(self.weights, self.seed, self.key_fn, total_length=self.total_length)
         return parts[list(self.weights).index(self.target)]
 

@@ -11,7 +11,7 @@ from feedline.core import checks
 from feedline.core.buffers import BufferSpec
 from feedline.datapipes.base import T_co
 from feedline.datapipes.iter.files import writing_mode
-from feedline.datapipes.planning import Input, Nominal, Outline, Planned, Planner, datapipe
+from feedline.datapipes.planning import DryPlanner, Input, Nominal, Planned, Planner, datapipe
 from feedline.loader import Loader
 from feedline.pipe import Pipe
 from feedline.pipe.sources import items
@@ -61,7 +61,7 @@ class EndOnDiskCacheHolder(Nominal[str]):
     _reads_streams, _gives_streams = True, False
 
     def __post_init__(self) -> None:
-        Outline()(self.datapipe)
+        DryPlanner()(self.datapipe)
         self._plan(Planner(self, "check"))
 
     def _plan(self, plan: Planner) -> Pipe[Any]:

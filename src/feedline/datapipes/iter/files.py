@@ -14,7 +14,7 @@ from typing import Any
 from feedline.core import checks
 from feedline.datapipes.base import IterDataPipe
 from feedline.datapipes.iter.sources import IterableWrapper
-from feedline.datapipes.planning import Input, Nominal, Outline, Planned, Planner, datapipe
+from feedline.datapipes.planning import DryPlanner, Input, Nominal, Planned, Planner, datapipe
 from feedline.datapipes.streams import StreamWrapper
 from feedline.io.braces import expand_braces
 from feedline.io.cache.atomic import atomic_write
@@ -41,7 +41,7 @@ def listing(plan: Planner, roots: Roots, list_one: Callable[[Any], list[str]]) -
     if isinstance(roots, IterDataPipe):
         return plan(roots).flatmap(list_one, inline=True)
     named = [as_path(root) for root in ([roots] if isinstance(roots, str | os.PathLike) else roots)]
-    return items([] if isinstance(plan, Outline) else [path for root in named for path in list_one(root)])
+    return items([] if isinstance(plan, DryPlanner) else [path for root in named for path in list_one(root)])
 
 
 def _list_local(masks: Masks, recursive: bool, absolute: bool, root: Any) -> list[str]:

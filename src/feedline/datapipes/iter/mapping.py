@@ -14,7 +14,7 @@ from feedline.datapipes import pytorch
 from feedline.datapipes.base import DataChunk, T_co
 from feedline.datapipes.iter.absent import TORCHARROW
 from feedline.datapipes.nesting import Steady, seeded_flatmap
-from feedline.datapipes.planning import Input, Outline, Planned, Planner, datapipe
+from feedline.datapipes.planning import DryPlanner, Input, Planned, Planner, datapipe
 from feedline.pipe import Pipe
 from feedline.stages.columns import Column, columns
 from feedline.stages.maps import Map
@@ -205,7 +205,7 @@ class BatchAsyncMapper(Planned[T_co]):
         self.batch_size = checks.positive("batch_size", batch_size)
         self.max_concurrency = checks.positive("max_concurrency", max_concurrency)
         self._flatten = flatten
-        self._plan(Outline())
+        self._plan(DryPlanner())
 
     def _plan(self, plan: Planner) -> Pipe[Any]:
         results = plan(self.source_datapipe).async_map(

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from feedline.core import checks
 from feedline.core.buffers import DEFAULT_BUFFER, BufferSize
 from feedline.datapipes.base import IterDataPipe, MapDataPipe, functional_datapipe
-from feedline.datapipes.planning import Input, Outline, Planned, Planner, datapipe
+from feedline.datapipes.planning import DryPlanner, Input, Planned, Planner, datapipe
 from feedline.pipe import Pipe
 from feedline.pipe.merging import mix
 from feedline.stages.maps import Map
@@ -200,4 +200,4 @@ class SampleMultiplexer(Planned[Any]):
         return mix(pipes, {name: weights[source] for name, source in named.items()}, seed=self.seed)
 
     def __len__(self) -> int:
-        return sum(len(Outline()(source)) for source in self.pipes_to_weights_dict)
+        return sum(len(DryPlanner()(source)) for source in self.pipes_to_weights_dict)

@@ -14,7 +14,7 @@ from feedline.datapipes.base import DataChunk, T_co
 from feedline.datapipes.iter.mapping import Calling, flattened, own_parts
 from feedline.datapipes.nesting import Seeded
 from feedline.datapipes.planning import Input, Planned, Planner, Random, datapipe
-from feedline.datapipes.stages import Counted, Drawing
+from feedline.datapipes.stages import Drawing, NumberedMap
 from feedline.pipe import Pipe
 from feedline.stages.columns import Column, OverColumns, columns
 
@@ -69,7 +69,9 @@ class InBatchShuffler(Random[DataChunk[T_co]]):
     def _plan(self, plan: Planner) -> Pipe[Any]:
         batches = plan(self.datapipe)
         return (
-            Pipe(Counted(batches._stage, _permuted, "in_batch_shuffle", True, self._seed)) if self._enabled else batches
+            Pipe(NumberedMap(batches._stage, _permuted, "in_batch_shuffle", True, self._seed))
+            if self._enabled
+            else batches
         )
 
 

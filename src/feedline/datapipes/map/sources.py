@@ -9,7 +9,7 @@ from typing import Any
 from feedline.core import checks
 from feedline.datapipes.base import IterDataPipe, MapDataPipe, T_co
 from feedline.datapipes.iter.sources import copied
-from feedline.datapipes.planning import Input, Outline, datapipe
+from feedline.datapipes.planning import DryPlanner, Input, datapipe
 
 
 def keyed(source: Any) -> Any:
@@ -54,7 +54,7 @@ class IterToMapConverter(MapDataPipe[T_co]):
     key_value_fn: Callable[[Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        Outline()(self.datapipe)
+        DryPlanner()(self.datapipe)
         if self.key_value_fn is not None:
             checks.function("key_value_fn", self.key_value_fn)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from feedline.core.errors import DataError
 from feedline.core.extras import require
-from feedline.io.media.files import Reader, read_at
+from feedline.io.media.files import NamelessFile, read_at
 
 MAX_DECODED_BYTES = 1 << 32
 MAX_FRAME_PIXELS = 1 << 26
@@ -23,7 +23,7 @@ def container_of(file: Any, kind: str) -> Iterator[Any]:
     """Open `file`, and turn FFmpeg's errors within the block into `DataError`s. `kind` is "audio" or "video"."""
     av = require("av", kind, f"Decoding this {kind}")
     try:
-        container = av.open(Reader(file), "r", options=_OPTIONS, metadata_errors="replace")
+        container = av.open(NamelessFile(file), "r", options=_OPTIONS, metadata_errors="replace")
     except (av.FFmpegError, OverflowError) as error:
         raise DataError(
             f"The data is cut, damaged, or not {kind} of a known format: it starts with {read_at(file, 0, 16)!r}."

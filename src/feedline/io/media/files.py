@@ -51,7 +51,7 @@ def read_at(file: Any, start: int, length: int) -> bytes:
     return data
 
 
-class Reader:
+class NamelessFile:
     """A file as a C library gets it: with a position of its own, no name to go by, and no exception for a bad seek."""
 
     def __init__(self, file: Any) -> None:

@@ -17,7 +17,7 @@ from feedline.core.errors import DataError
 from feedline.core.extras import require
 from feedline.io.media import ffmpeg
 from feedline.io.media.completeness import check_whole
-from feedline.io.media.files import Reader, read_at
+from feedline.io.media.files import NamelessFile, read_at
 
 SHORTER = "Decode a part of it, with offset= and duration=."
 
@@ -30,7 +30,7 @@ _WARM_UP_SECONDS = 0.6
 _SLACK_SECONDS = 0.05
 
 
-class Track(Protocol):
+class AudioTrack(Protocol):
     rate: int
     channels: int
 
@@ -39,7 +39,7 @@ class Track(Protocol):
 
 
 @contextmanager
-def open_track(file: Any) -> Iterator[Track]:
+def open_track(file: Any) -> Iterator[AudioTrack]:
     with ExitStack() as stack:
         if sound := _with_libsndfile(file):
             yield _LosslessTrack(stack.enter_context(sound))
@@ -54,7 +54,9 @@ def _with_libsndfile(file: Any) -> Any:
     soundfile = require("soundfile", "audio", "Decoding audio")
     file.seek(0)
     try:
-        sound = soundfile.SoundFile(file.fileno() if type(file) is io.FileIO else Reader(file), "r", closefd=False)
+        sound = soundfile.SoundFile(
+            file.fileno() if type(file) is io.FileIO else NamelessFile(file), "r", closefd=False
+        )
     except soundfile.LibsndfileError:
         return None
     # A FLAC file that was streamed does not state its length, and that of MP3 in a WAV file is a guess.

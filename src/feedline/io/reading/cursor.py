@@ -50,7 +50,7 @@ class _Slot:
                 self.task.file.close()
 
 
-class Reading:
+class FileReader:
     """Gives one item from each of up to `interleave` files in turn. A file that ends passes its turn to the next one.
 
     Items go through built-in iterators only. Python runs between blocks, and works out the rest from their lengths.

@@ -11,7 +11,7 @@ from itertools import chain, islice, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.core.errors import DataError
-from feedline.core.lineage import Runs
+from feedline.core.lineage import SpanLog
 from feedline.core.origins import UNKNOWN, MadeOf
 from feedline.core.traces import FilePlace, FilePlaces, Traces
 from feedline.io.formats.format import BEGINNING, Block, FilePosition, Format
@@ -134,7 +134,7 @@ class _Outputs:
         return _Outputs, ([self._firsts[at - 1] for at in after], [self._entries[at - 1] for at in after], ())
 
 
-class ReadLineage(Runs[_Turns]):
+class ReadLineage(SpanLog[_Turns]):
     recalls = True
 
     def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:

@@ -16,7 +16,7 @@ from feedline.core.stream import Cursor, Following
 from feedline.io.formats.file_list import FileList
 from feedline.io.formats.format import Format
 from feedline.io.listing import Listing
-from feedline.io.reading.cursor import Reading
+from feedline.io.reading.cursor import FileReader
 from feedline.io.reading.opening import Storage
 from feedline.io.reading.settings import KnownPaths, ReadSettings
 from feedline.stages.shuffle import Permute
@@ -95,7 +95,7 @@ class Read(ReadSettings):
         return replace(self, source=AllPaths(self.source, made_at=self.made_at), dealt=True)
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
-        reading = Reading(ctx, self, mark)
+        reading = FileReader(ctx, self, mark)
         return Cursor(chain.from_iterable(reading.runs()), reading.mark, trace=reading.trace, lineage=reading.lineage)
 
 

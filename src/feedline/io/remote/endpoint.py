@@ -23,7 +23,7 @@ class Info(NamedTuple):
     """It is stored compressed and served unpacked, so `size` and ranges count other bytes than those that are read."""
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     """An object's bytes from `start` to `stop` or the end. If the server ignored the range, `start` is 0."""
 
     info: Info
@@ -95,7 +95,7 @@ class Endpoint(ABC):
         return {}
 
     @abstractmethod
-    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> AbstractContextManager[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> AbstractContextManager[Response]:
         """Ask for the bytes from `offset` to `stop`, or to the end."""
 
 

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from feedline.core.extras import require
-from feedline.io.remote.endpoint import Cancellation, Cancelled, Child, Endpoint, Info, Reply
+from feedline.io.remote.endpoint import Cancellation, Cancelled, Child, Endpoint, Info, Response
 from feedline.io.remote.errors import Fault
 from feedline.io.remote.pauses import asked_pause
 from feedline.io.remote.urls import split_query
@@ -81,15 +81,15 @@ class FileSystem(Endpoint):
         return self._call(look, cancellation, _LONG_CALL)
 
     @contextmanager
-    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Response]:
         info = self.stat(cancellation)
         if info.is_folder:
             raise Fault("it is a folder", lasting=True)
         if info.decoded:
             with closing(self._decoded(info, cancellation)) as chunks:
-                yield Reply(info, 0, chunks)
+                yield Response(info, 0, chunks)
         else:
-            yield Reply(info, offset, self._blocks(info, offset, stop, cancellation), stop)
+            yield Response(info, offset, self._blocks(info, offset, stop, cancellation), stop)
 
     def _blocks(self, info: Info, start: int, stop: int | None, cancellation: Cancellation) -> Iterator[bytes]:
         length = _FIRST_BLOCK if stop is None else _LARGEST_BLOCK

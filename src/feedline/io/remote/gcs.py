@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
-from feedline.io.remote.endpoint import Cancellation, Info, Reply
+from feedline.io.remote.endpoint import Cancellation, Info, Response
 from feedline.io.remote.errors import Fault
 from feedline.io.remote.filesystems import FileSystem
 from feedline.io.remote.web import Web
@@ -24,7 +24,7 @@ class GCS(FileSystem):
         return details, info
 
     @contextmanager
-    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Response]:
         """A reply names the object's generation, so a range costs one request and needs no look before and after."""
         if stop is not None and (version := self._version) is not None:
             generation, info = version
@@ -32,7 +32,7 @@ class GCS(FileSystem):
                 headers, data = self._range(offset, stop, cancellation)
                 span = re.match(r"bytes (\d+)-", headers.get("Content-Range", ""))
                 if headers.get("X-Goog-Generation") == generation:
-                    yield Reply(info, int(span[1]) if span else 0, iter([data]), stop)
+                    yield Response(info, int(span[1]) if span else 0, iter([data]), stop)
                     return
         with super().get(offset, stop, cancellation) as reply:
             yield reply

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from feedline.io.remote.endpoint import Cancellation, Info, Reply
+from feedline.io.remote.endpoint import Cancellation, Info, Response
 from feedline.io.remote.filesystems import FileSystem
 from feedline.io.remote.web import Web
 
@@ -23,7 +23,7 @@ class Hub(FileSystem):
         return {name: info.size for name, _, info in children if not info.is_folder and info.size is not None}
 
     @contextmanager
-    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Response]:
         with self._file(cancellation).get(offset, stop, cancellation) as reply:
             yield reply
 

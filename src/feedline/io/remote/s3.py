@@ -6,7 +6,7 @@ from os.path import commonprefix
 from typing import Any
 from urllib.parse import unquote
 
-from feedline.io.remote.endpoint import CHUNK, Cancellation, Info, Reply, range_header
+from feedline.io.remote.endpoint import CHUNK, Cancellation, Info, Response, range_header
 from feedline.io.remote.errors import Fault
 from feedline.io.remote.filesystems import FileSystem, as_fault
 from feedline.io.remote.urls import split_login
@@ -71,7 +71,7 @@ class S3(FileSystem):
         return found
 
     @contextmanager
-    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Response]:
         def request(system: Any, path: str) -> Any:
             bucket, key, version = system.split_path(path)
             arguments = {"Bucket": bucket, "Key": key, "Range": range_header(offset, stop), **system.req_kw}
@@ -86,7 +86,7 @@ class S3(FileSystem):
                 raise
             response = None
         if response is None:  # The offset is at or past the end.
-            yield Reply(self.stat(cancellation), offset, iter(()))
+            yield Response(self.stat(cancellation), offset, iter(()))
             return
         body, loop = response["Body"], self._resolve()[0].loop
         span = response.get("ContentRange")
@@ -95,7 +95,7 @@ class S3(FileSystem):
         end = start + response["ContentLength"] if "ContentLength" in response else None
         try:
             with cancellation.through(lambda: loop.call_soon_threadsafe(body.close)):
-                yield Reply(Info(size, response.get("ETag")), start, self._chunks(loop, body), end)
+                yield Response(Info(size, response.get("ETag")), start, self._chunks(loop, body), end)
         finally:
             loop.call_soon_threadsafe(body.close)
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from feedline.io.remote.client import Client
-from feedline.io.remote.endpoint import Cancellation, Info, Reply
+from feedline.io.remote.endpoint import Cancellation, Info, Response
 from feedline.io.remote.errors import Fault, NetworkError
 from feedline.io.remote.urls import redact
 
@@ -70,7 +70,7 @@ class Transfer:
             self.client.recover(f"read {self.name} at byte {progress.position:,}", fault, failures, cancellation)
 
     def _new_bytes(
-        self, reply: Reply, repeat: bytes, progress: _Progress, stop: int | None, cancellation: Cancellation
+        self, reply: Response, repeat: bytes, progress: _Progress, stop: int | None, cancellation: Cancellation
     ) -> Iterator[bytes]:
         """Yield a reply's bytes from the position on. Those just before the position must equal `repeat`."""
         unwanted = progress.position - len(repeat) - reply.start

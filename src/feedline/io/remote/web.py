@@ -17,7 +17,7 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from urllib3 import BaseHTTPResponse
 
 from feedline.io.remote.connections import Session, as_fault, drain
-from feedline.io.remote.endpoint import CHUNK, Cancellation, Child, Endpoint, Info, Reply, range_header
+from feedline.io.remote.endpoint import CHUNK, Cancellation, Child, Endpoint, Info, Response, range_header
 from feedline.io.remote.errors import Fault
 from feedline.io.remote.pauses import asked_pause
 from feedline.io.remote.urls import identity, is_web, split_login, split_query
@@ -94,14 +94,14 @@ class Web(Endpoint):
         return list(found.values())
 
     @contextmanager
-    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Reply]:
+    def get(self, offset: int, stop: int | None, cancellation: Cancellation) -> Iterator[Response]:
         with self._request_bytes({"Range": range_header(offset, stop)}, cancellation) as response:
             info, start, end = _describe(response)
             if response.status == 416:
                 drain(response)
-                yield Reply(Info(info.size), offset if info.size is None else info.size, iter(()))
+                yield Response(Info(info.size), offset if info.size is None else info.size, iter(()))
             else:
-                yield Reply(info, start, _chunks(response), end)
+                yield Response(info, start, _chunks(response), end)
 
     def decoded_chunks(self, cancellation: Cancellation) -> Iterator[bytes]:
         """The whole body, sent compressed if the server likes, and unpacked here."""

@@ -26,7 +26,7 @@ from feedline.io.tables.manifests import mds_shards
 from feedline.io.tables.row_block import block_too_large
 
 if TYPE_CHECKING:
-    from feedline.io.tables.mds_values import Columns
+    from feedline.io.tables.mds_values import SampleLayout
 
 MAX_SAMPLES = 1 << 26
 MAX_HEADER_BYTES = 1 << 24
@@ -90,7 +90,7 @@ class Mds(Format):
             return _Samples(self, file)
         return _PackedShard(self, self.listed[file.name].samples if source is None else _count(source))
 
-    def read_head(self, source: Source) -> tuple[array[int], Columns]:
+    def read_head(self, source: Source) -> tuple[array[int], SampleLayout]:
         """Read up to the first sample."""
         import numpy as np
 
@@ -100,8 +100,8 @@ class Mds(Format):
             raise source.broken("is damaged, or not an MDS shard: the offsets of its samples are out of order")
         return array("I", starts.astype(np.uintc).tobytes()), self.read_columns(source, count, int(starts[0]))
 
-    def read_columns(self, source: Source, count: int, first_sample: int) -> Columns:
-        from feedline.io.tables.mds_values import Columns
+    def read_columns(self, source: Source, count: int, first_sample: int) -> SampleLayout:
+        from feedline.io.tables.mds_values import SampleLayout
 
         if not 0 < (size := first_sample - 4 * (count + 2)) <= MAX_HEADER_BYTES:
             raise source.broken("is damaged, or not an MDS shard: it has no header before its first sample")
@@ -111,7 +111,7 @@ class Mds(Format):
         except (ValueError, RecursionError):
             raise source.broken("is damaged, or not an MDS shard: its header is not JSON") from None
         try:
-            columns = Columns(header, self.columns, self.allow_pickle)
+            columns = SampleLayout(header, self.columns, self.allow_pickle)
         except ValueError as error:
             raise source.broken(str(error), "Check the files and the reader's arguments.") from None
         if (listed := self.listed.get(source.name)) and listed != ListedShard.of(count, header):
@@ -129,7 +129,7 @@ def _count(source: Source) -> int:
     return count
 
 
-def _sample(source: Source, columns: Columns, number: int, data: bytes) -> dict[str, Any] | DataError:
+def _sample(source: Source, columns: SampleLayout, number: int, data: bytes) -> dict[str, Any] | DataError:
     try:
         return columns.decode(data)
     except ValueError as error:
@@ -157,7 +157,7 @@ class _Samples(FileIndex):
         count = min(most, self.records + 1 - first)
         return struct.unpack(f"<{count}I", file.read(4 + 4 * first, 4 * count))
 
-    def _columns(self, file: RandomFile) -> Columns:
+    def _columns(self, file: RandomFile) -> SampleLayout:
         return self._format.read_columns(_source(file), self.records, self._starts(file, 0, 1)[0])
 
     def record(self, file: RandomFile, number: int) -> Any:

@@ -24,7 +24,7 @@ _ARRAY_TYPES = {
 _NUMBER_TYPES = {dtype.name: dtype for dtype in _ARRAY_TYPES.values()}
 
 
-class Columns:
+class SampleLayout:
     """A sample is a 32-bit size for each column whose size varies, and then the values."""
 
     def __init__(self, header: Any, chosen: tuple[str, ...] | None, allow_pickle: bool) -> None:

@@ -6,7 +6,7 @@ import sys
 
 from feedline.core.indices import Indices
 from feedline.core.stage import WHOLE, Stage, walk
-from feedline.stages.sharding import Deal
+from feedline.stages.sharding import KeepLane
 
 
 class Split:
@@ -22,7 +22,7 @@ class Split:
     def after(self, stage: Stage) -> Stage:
         if stage.indexed:
             return stage.take(Indices(int(stage.length(WHOLE) or 0), dealt=True, made_at=stage.made_at))
-        return Deal(stage, made_at=stage.made_at)
+        return KeepLane(stage, made_at=stage.made_at)
 
 
 def refuse_second_split(plan: Stage) -> None:

@@ -16,7 +16,7 @@ from feedline.core.traces import blame, locate, replay_check
 from feedline.stages.branching.accounting import ForkAccounting
 from feedline.stages.branching.junction import Junction
 from feedline.stages.branching.limit import Limit
-from feedline.stages.branching.queues import ANCHOR, INDEX, ITEM, SIZE, TRACE, Entry, Reader
+from feedline.stages.branching.queues import ANCHOR, INDEX, ITEM, SIZE, TRACE, BranchQueue, Entry
 from feedline.stages.branching.token_lock import TokenLock
 
 _ANCHOR_EVERY = 128
@@ -50,9 +50,9 @@ class ForkBuffer:
         self._input_lock, self._readers_lock = TokenLock(), threading.RLock()
         self._opener: int | None = threading.get_ident()
         """The thread that is opening the plan, until the buffer starts."""
-        self._readers: list[Reader] = []
+        self._readers: list[BranchQueue] = []
         """Replaced and never changed in place, since other threads go through it."""
-        self._owners: dict[Any, Sequence[Reader]] = {}
+        self._owners: dict[Any, Sequence[BranchQueue]] = {}
         """The readers that get an item, by its class."""
         self._accounting: ForkAccounting | None = None
         """It begins when a branch is first read ahead."""
@@ -74,10 +74,10 @@ class ForkBuffer:
     def joinable(self) -> bool:
         return self._opener == threading.get_ident()
 
-    def join(self, branch: int, mark: Any) -> Reader:
+    def join(self, branch: int, mark: Any) -> BranchQueue:
         """Add a branch at its own position. The input has to be open at the earliest of them."""
         position = None if mark is None else mark["input"]
-        reader = Reader(branch, 0 if position is None else int(position["count"]))
+        reader = BranchQueue(branch, 0 if position is None else int(position["count"]))
         if mark is not None:
             self._read_before = max(self._read_before, reader.start, int(mark["read"]))
             if mark["trace"] is not None:
@@ -106,8 +106,8 @@ class ForkBuffer:
             # to come before a `mix` further up takes on changed weights, which is also done after the replay.
             self._run.replay.afterwards(self._catch_up, first=True)
 
-    def _set_readers(self, readers: list[Reader]) -> None:
-        owners: dict[Any, Sequence[Reader]] = {None: readers}
+    def _set_readers(self, readers: list[BranchQueue]) -> None:
+        owners: dict[Any, Sequence[BranchQueue]] = {None: readers}
         if not self._junction.broadcasts:
             owners = dict.fromkeys(self._junction.branches, ())
             for reader in readers:
@@ -124,10 +124,10 @@ class ForkBuffer:
         if self._error is not None and self._readers and self._read < self._read_before:
             raise self._error
 
-    def items(self, reader: Reader) -> Iterator[Any]:
+    def items(self, reader: BranchQueue) -> Iterator[Any]:
         view, classify, waiting = self._junction.view(reader.branch), self._classify, reader.waiting
         source, trace, state, weighs = self._input.items, self._input.trace, reading, self._weighs
-        owners: Sequence[Reader]
+        owners: Sequence[BranchQueue]
         lock, unlock = self._input_lock.take, self._input_lock.give
         while True:
             if state.effects is not None and self._accounting is None:
@@ -174,7 +174,7 @@ class ForkBuffer:
         except Exception as error:
             raise self._blame(error, entry)  # noqa: B904 - it is chained
 
-    def _owners_of(self, found: Any, entry: Entry) -> Sequence[Reader]:
+    def _owners_of(self, found: Any, entry: Entry) -> Sequence[BranchQueue]:
         try:
             return self._owners.get(self._junction.branch_of(found), ())
         except Exception as error:
@@ -188,14 +188,14 @@ class ForkBuffer:
             self._accounting = self._accounting or ForkAccounting(self._junction, self._run, self._readers, self._last)
             self._fast_until = 0
 
-    def _end(self, reader: Reader) -> None:
+    def _end(self, reader: BranchQueue) -> None:
         """A branch has had its last item. What came with the input's end is reported, and its error raised."""
         if self._accounting is not None:
             report(partial(self._accounting.reach, reader, self._read))
         if self._error is not None:
             raise self._error
 
-    def _pull(self, leader: Reader | None) -> None:
+    def _pull(self, leader: BranchQueue | None) -> None:
         """Read one item on behalf of `leader`, and queue it."""
         if leader is not None and leader.stopped:
             raise FeedlineError(_CLOSED)
@@ -204,7 +204,7 @@ class ForkBuffer:
         effects: list[Effect] = []
         reading.effects = outer if accounting is None else effects
         entry: Entry | None = None
-        owners: Sequence[Reader] = ()
+        owners: Sequence[BranchQueue] = ()
         try:
             entry, owners = self._next(index)
         except BaseException as error:
@@ -226,7 +226,7 @@ class ForkBuffer:
         if accounting is None and index >= self._read_before and not self._done:
             self._fast_until = self._read + self._limit.reserve(self._anchor_due - self._read)
 
-    def _next(self, index: int) -> tuple[Entry, Sequence[Reader]]:
+    def _next(self, index: int) -> tuple[Entry, Sequence[BranchQueue]]:
         """The input's next item, and the readers that get it."""
         stream = self._input
         if index >= self._anchor_due:
@@ -241,7 +241,7 @@ class ForkBuffer:
             owners = [owner for owner in owners if owner.start <= index]
         return entry, owners
 
-    def _overflow(self, leader: Reader | None, owners: Sequence[Reader]) -> BufferError | None:
+    def _overflow(self, leader: BranchQueue | None, owners: Sequence[BranchQueue]) -> BufferError | None:
         """The error for an item that does not fit. If nobody has asked for it yet, reading ahead pauses instead."""
         limit, readers = self._limit, self._readers
         if not limit.blocks(leader, owners, readers) or leader is None:
@@ -251,7 +251,7 @@ class ForkBuffer:
             return None
         return limit.error(leader, readers)
 
-    def mark(self, reader: Reader) -> dict[str, Any]:
+    def mark(self, reader: BranchQueue) -> dict[str, Any]:
         """The position before the branch's next item, and how far the input had been read for the consumer."""
         reached = self._reached(reader)
         if reached is None:
@@ -263,7 +263,7 @@ class ForkBuffer:
             position = anchor.at(max(index + 1, reader.start))
         return {"input": position, "read": index + 1, "trace": Deferred(replay_check, trace)}
 
-    def _reached(self, reader: Reader) -> Entry | None:
+    def _reached(self, reader: BranchQueue) -> Entry | None:
         """The furthest entry that the consumer's demand, or this branch, has come to."""
         # `_read` will not do: another thread may be halfway through queueing an item.
         reached = self._last
@@ -274,17 +274,17 @@ class ForkBuffer:
             return reader.last
         return reached
 
-    def exhausted(self, reader: Reader) -> bool:
+    def exhausted(self, reader: BranchQueue) -> bool:
         """Whether a branch that has not left has had all its items."""
         return self._done and self._error is None and not reader.waiting
 
-    def interrupt(self, reader: Reader) -> None:
+    def interrupt(self, reader: BranchQueue) -> None:
         # A `prefetch` that closes interrupts its own branch, and the others must go on.
         reader.stopped = True
         if all(other.stopped for other in self._readers):
             self._ctx.interrupt()
 
-    def leave(self, reader: Reader) -> None:
+    def leave(self, reader: BranchQueue) -> None:
         """From here on the branch holds nothing back. It waits for no read, since the garbage collector may call it."""
         self.interrupt(reader)
         with self._readers_lock:

@@ -38,7 +38,7 @@ class Queue:
         self.bytes_taken += self.waiting.popleft()[SIZE]
 
 
-class Reader(Queue):
+class BranchQueue(Queue):
     """The queue of a branch that is open."""
 
     __slots__ = ("last", "start", "stopped")

@@ -34,7 +34,7 @@ class SourceSpec(NamedTuple):
     """The items in one pass, in all lanes together."""
 
 
-class Source:
+class MixSource:
     __slots__ = ("earlier", "index", "items", "name", "passes", "stream")
 
     items: Iterator[Any]
@@ -136,7 +136,7 @@ class Sources:
         names, lengths = [spec.name for spec in specs], [spec.length for spec in specs]
         scope = "".join(ctx.stage.node.rpartition("/")[:2])
         self._reading = _Reading(names, scope, lengths, {}, ctx.share.lanes, self._ended.name, list(ctx.passes))
-        self.all: list[Source] = []
+        self.all: list[MixSource] = []
         items, sizes = np.zeros(len(specs), np.int64), np.zeros(len(specs))
         for index, spec in enumerate(specs):
             mark = saved.get(spec.name, {"passes": 0, "input": None})
@@ -145,7 +145,7 @@ class Sources:
             sizes[index] = float(mark.get("size", given))
             if "length" in mark:
                 self._reading.measured[index] = mark["length"] + 0
-            self.all.append(Source(index, spec.name, int(mark["passes"]), given - count))
+            self.all.append(MixSource(index, spec.name, int(mark["passes"]), given - count))
         self.log = DrawLog(items, sizes)
         """The sampler appends to it."""
         self.lineage = DrawLineage(self.log, names)
@@ -160,7 +160,7 @@ class Sources:
         self._seen = 0
         self._anchors_due = 0.0
 
-    def _open(self, source: Source, position: Any) -> None:
+    def _open(self, source: MixSource, position: Any) -> None:
         ctx, spec = self._ctx, self._specs[source.index]
         stage, share = spec.stage, shifted(ctx.share, spec.offset)
         passes = (*ctx.passes, source.passes) if self._reopens else None
@@ -183,7 +183,7 @@ class Sources:
         """The items of all sources so far."""
         return self.log.start + len(self.log.sources)
 
-    def end_pass(self, source: Source) -> None:
+    def end_pass(self, source: MixSource) -> None:
         stream, source.stream = source.stream, None
         assert stream is not None
         count = stream.count()

@@ -17,7 +17,7 @@ from feedline.core.errors import DataError
 from feedline.core.marks import LazyMark
 from feedline.core.stream import drain
 from feedline.core.traces import Trace, blame, locate
-from feedline.stages.merging.mix_sources import Source, Sources, SourcesMark
+from feedline.stages.merging.mix_sources import MixSource, Sources, SourcesMark
 from feedline.stages.merging.schedule import LaneWeights
 from feedline.stages.merging.weight_changes import WeightChanges
 
@@ -41,7 +41,7 @@ class Sampler:
         self._ended = mark is not None and bool(mark["ended"])
         self._empty_draws = 0 if mark is None else int(mark["drawn"]) - sources.given
         """Draws that gave no item."""
-        self._last: Source | None = None
+        self._last: MixSource | None = None
         if changes.changing:
             ctx.on_restore(lambda: changes.change_after_replay(lambda: self.drawn, self._end_block))
 
@@ -75,7 +75,7 @@ class Sampler:
             now = next(row for row in later if row.any())
         return now, min(_BLOCK, until_draw - drawn), until_count
 
-    def _exhausted(self, source: Source) -> None:
+    def _exhausted(self, source: MixSource) -> None:
         """The draw that found a source at its end is made again, among the sources that are left."""
         self._sources.end_pass(source)
         self._ended = self._stop == "first_exhausted"
@@ -109,7 +109,7 @@ def _spelled_out(skip: int, drawn: int, ended: bool, sources: SourcesMark, total
 class RandomSampler(Sampler):
     def __init__(self, key: int, no_source_ends: bool, *arguments: Any, mark: Any) -> None:
         self._key, self._no_source_ends = key, no_source_ends
-        self._picks: list[Source] = []
+        self._picks: list[MixSource] = []
         """The coming draws, last first."""
         super().__init__(*arguments, mark=mark)
 
@@ -252,7 +252,7 @@ class SizeSampler(Sampler):
                 if total >= self._until_total:
                     break
 
-    def _place(self, source: Source, item: Any) -> str:
+    def _place(self, source: MixSource, item: Any) -> str:
         assert source.stream is not None
         return f"{locate(source.stream.trace(), item)} of {source.name!r}"
 

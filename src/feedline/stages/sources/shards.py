@@ -43,14 +43,14 @@ def sharded(data: Any, *, reread: bool) -> Sharded:
     return Sharded(data, data.num_shards, reread or not resumes_by_state(data))
 
 
-class Piece(NamedTuple):
+class ShardPart(NamedTuple):
     """The rows of one shard whose number modulo the count of lanes is in `rows`."""
 
     shard: int
     rows: range
 
 
-def deal(order: list[int], share: Share) -> list[Piece]:
+def deal(order: list[int], share: Share) -> list[ShardPart]:
     """One lane's part of the shards.
 
     Each lane gets equally many whole shards. Those left over are each cut into as many slices as there are lanes, and
@@ -59,11 +59,11 @@ def deal(order: list[int], share: Share) -> list[Piece]:
     lane, lanes = share
     left_over = len(order) % lanes
     whole = len(order) - left_over
-    pieces = [Piece(shard, range(lanes)) for shard in order[lane:whole:lanes]]
+    pieces = [ShardPart(shard, range(lanes)) for shard in order[lane:whole:lanes]]
     for number, shard in enumerate(order[whole:]):
         first = lane * left_over - number * lanes
         if rows := range(max(first, 0), min(first + left_over, lanes)):
-            pieces.append(Piece(shard, rows))
+            pieces.append(ShardPart(shard, rows))
     return pieces
 
 

@@ -17,7 +17,7 @@ _TIKTOKEN_NAME = re.compile(r"[a-z]{1,2}\d+k_[a-z]+")
 _PROBE = " Hello,  World!\n\tÉtude 42 東京 "
 
 
-class Encoder(Protocol):
+class TextEncoder(Protocol):
     @property
     def vocabulary_size(self) -> int:
         """One more than the highest id."""
@@ -84,7 +84,7 @@ class _Tiktoken:
         return list(map(self._encoding.encode_ordinary, texts))
 
 
-def load(tokenizer: Any) -> tuple[Encoder, Callable[[], Any] | None]:
+def load(tokenizer: Any) -> tuple[TextEncoder, Callable[[], Any] | None]:
     """An encoder, and a function that gives the transformers tokenizer for chats, if there can be one."""
     if isinstance(tokenizer, str | os.PathLike):
         return _load_named(tokenizer)
@@ -110,7 +110,7 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _from_transformers(tokenizer: Any) -> Encoder:
+def _from_transformers(tokenizer: Any) -> TextEncoder:
     """The Rust tokenizer inside, unless a subclass changes the text or the ids around it."""
     whole = _Transformers(tokenizer)
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
@@ -122,7 +122,7 @@ def _from_transformers(tokenizer: Any) -> Encoder:
     return inside if inside.encode([_PROBE], True) == whole.encode([_PROBE], True) else whole
 
 
-def _load_named(given: str | os.PathLike[str]) -> tuple[Encoder, Callable[[], Any] | None]:
+def _load_named(given: str | os.PathLike[str]) -> tuple[TextEncoder, Callable[[], Any] | None]:
     name = os.path.expanduser(given)
     if os.path.isfile(name):
         return _from_file(name), partial(_auto_tokenizer, os.path.dirname(os.path.abspath(name)))
@@ -138,7 +138,7 @@ def _load_named(given: str | os.PathLike[str]) -> tuple[Encoder, Callable[[], An
     return _from_hub(name), partial(_auto_tokenizer, name)
 
 
-def _from_file(path: str) -> Encoder:
+def _from_file(path: str) -> TextEncoder:
     require("tokenizers", "text", "tokenize")
     try:
         with open(path, encoding="utf-8") as file:
@@ -154,7 +154,7 @@ def _from_file(path: str) -> Encoder:
 
 
 @lru_cache(maxsize=4)
-def _from_hub(name: str) -> Encoder:
+def _from_hub(name: str) -> TextEncoder:
     hub = require("huggingface_hub", "text", f"The tokenizer {name!r}")
     try:
         return _from_file(hub.hf_hub_download(name, "tokenizer.json"))
