@@ -159,7 +159,7 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is self._ndarray:
             return self._reduce_array(obj)
         if kind is Stack:
-            return (_from_numpy, (Stack(obj.rows, shape=obj.shape),)) if obj.as_tensor else self._reduce_array(obj)
+            return (_from_numpy, (Stack(obj.rows),)) if obj.as_tensor else self._reduce_array(obj)
         if kind is self._tensor:
             return _reduce_tensor(obj)
         if kind is FunctionType:

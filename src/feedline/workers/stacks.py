@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -21,19 +20,14 @@ _thread = _Thread()
 
 
 class Stack:
-    """Arrays of one type that arrive in the caller as one array, or with `as_tensor` as one tensor.
+    """Rows of one shape and type, which arrive in the caller as one array, or with `as_tensor` as one tensor."""
 
-    They are the rows of that array. With a `shape` they may be pieces of rows, which are laid end to end.
-    """
-
-    __slots__ = ("as_tensor", "dtype", "nbytes", "rows", "shape")
-
-    def __init__(self, rows: Sequence[Any], as_tensor: bool = False, shape: tuple[int, ...] | None = None) -> None:
+    def __init__(self, rows: Sequence[Any], as_tensor: bool = False) -> None:
         self.rows = rows
         self.as_tensor = as_tensor
         self.dtype = rows[0].dtype
-        self.shape = shape or (len(rows), *rows[0].shape)
-        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self.shape = (len(rows), *rows[0].shape)
+        self.nbytes = len(rows) * rows[0].nbytes
 
     def stack_into(self, target: memoryview) -> None:
         np = sys.modules["numpy"]
@@ -68,10 +62,3 @@ def deferred_stack(rows: Sequence[Any], as_tensor: bool) -> Stack | None:
     dtype = rows[0].dtype
     plain = dtype.kind in "biufc" and dtype.isnative and all(row.dtype == dtype for row in rows)
     return Stack(rows, as_tensor) if plain else None
-
-
-def joined(pieces: Sequence[Any], shape: tuple[int, ...], *, later: bool) -> Any:
-    """Arrays of one type, end to end in an array of `shape`. With `later`, a `Stack` if the result may hold one."""
-    if later and _thread.deferring and (stack := Stack(pieces, shape=shape)).nbytes >= LARGE_ARRAY:
-        return stack
-    return sys.modules["numpy"].concatenate(pieces).reshape(shape)

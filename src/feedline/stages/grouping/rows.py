@@ -9,8 +9,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.workers.stacks import joined
-
 Tokens: TypeAlias = Any
 """A sequence that is ready to go into rows: a bare array, or `_Fields`. Both have a length and can be sliced."""
 
@@ -150,11 +148,8 @@ class Rows:
         row["segment_ids"], row["positions"] = ids, np.concatenate(positions)
         return row
 
-    def stacked(self, rows: list[Unjoined], *, final: bool) -> dict[str, Any] | None:
-        """What stacking these rows would give, or `None` if a field has several types, which `collate` has to judge.
-
-        `final` says that `collate` will change nothing, so that a worker may join the arrays in shared memory.
-        """
+    def stacked(self, rows: list[Unjoined]) -> dict[str, Any] | None:
+        """What stacking these rows would give, or `None` if a field has several types, which `collate` has to judge."""
         segments: list[Tokens] = []
         numbers: list[int] = []
         lengths: list[int] = []
@@ -174,13 +169,13 @@ class Rows:
                 parts = self._parts(name, segments, 0)
             if len(set(map(_DTYPE, parts))) > 1:
                 return None
-            batch[name] = joined(parts, shape + token_shape, later=final and parts[0].dtype.isnative)
+            batch[name] = np.concatenate(parts).reshape(shape + token_shape)
         for name in self._keep:
             batch[name] = [PerSegment([segment.kept[name] for segment in row[1]]) for row in rows]
         counting, zeros = self._counting, self._zeros
         positions = [(counting if number else zeros)[:length] for number, length in zip(numbers, lengths, strict=True)]
         batch["segment_ids"] = np.array(numbers, np.int32).repeat(lengths).reshape(shape)
-        batch["positions"] = joined(positions, shape, later=final)
+        batch["positions"] = np.concatenate(positions).reshape(shape)
         return batch
 
     def check(self, tokens: Tokens, cut: int) -> int:

@@ -40,7 +40,6 @@ class _StackRows:
 
     def __call__(self, batch: list[Unjoined]) -> Any:
         rows = batch[0][0]
-        final = self.collate.dtype is None and self.collate.to != "torch"
-        if (stacked := rows.stacked(batch, final=final)) is None:
+        if (stacked := rows.stacked(batch)) is None:
             return self.collate([rows.row(*row[1:]) for row in batch])
         return self.collate.finish(stacked)
