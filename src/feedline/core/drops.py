@@ -100,12 +100,14 @@ class DropLog:
         if expected:
             ctx.on_restore(lambda: self._check_after_replay(first, expected))
 
-    def drop(self) -> None:
+    def drop(self) -> tuple[bytearray, int, int]:
+        """Returns the flags in use, and the inputs that they span. A tight loop can set later ones to `YES` itself."""
         index, page = self._count() - 1, self._page
         if index >= page.start + _PAGE:
             page.later = self._page = page = _Page(index)
             self.lineage.add(page)
         page.flags[index - page.start] = YES
+        return page.flags, page.start, page.start + _PAGE
 
     def mark(self) -> dict[str, Any]:
         position = self.input.position()

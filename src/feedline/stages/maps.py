@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from feedline.core import seeds
+from feedline.core.bitmaps import YES
 from feedline.core.context import Context
 from feedline.core.drops import DropLog
 from feedline.core.stage import (
@@ -184,12 +185,17 @@ class Filter(Dropping):
         return Cursor(items, drops.mark, trace=drops.input.trace, lineage=drops.lineage)
 
     def _kept(self, ctx: Context, drops: DropLog) -> Iterator[Any]:
-        stream, drop = drops.input, drops.drop
+        stream = drops.input
         keeps = self.step.in_caller(ctx, stream)
+        flags, start, stop, index = bytearray(), 0, 0, stream.count() - 1
         for item in stream.items:
+            index += 1
             try:
                 if not keeps(item):
-                    drop()
+                    if index < stop:
+                        flags[index - start] = YES
+                    else:
+                        flags, start, stop = drops.drop()
                     continue
             except Exception as error:
                 raise blame(error, self.label, locate(stream.trace(), item))  # noqa: B904 - `blame` has chained it
