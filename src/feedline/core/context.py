@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sized
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
@@ -34,6 +34,29 @@ class OpenGroup:
         self.root, self.readings, self.outer = root, readings, outer
         """The plan or input that was opened, the `readings` of its context, and the group of the stage that did it."""
         self.shared: dict[Hashable, Any] = {}
+
+
+class Journal(NamedTuple):
+    """One stage's list of JSON lists, which is saved as it stands when the state is read.
+
+    A mark may be older than the state that it is part of. The journal holds what happened since and cannot be worked
+    out again. Its entries start with `passes`; a mark with `since` lets the older ones be dropped.
+    """
+
+    run: RunState
+    lane: int
+    name: str
+    passes: tuple[int, ...]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.run.journals.setdefault(self.lane, {}).setdefault(self.name, [])
+
+    def record(self, entry: Entry) -> None:
+        self.run.record(self.lane, self.name, entry)
+
+    def since(self, at: int) -> Since:
+        return Since((self.lane, self.name), [*self.passes, at])
 
 
 class Context:
@@ -207,24 +230,8 @@ class Context:
         return seeds.key(*source, self.passes, WHOLE if whole else self.share)
 
     @property
-    def journal(self) -> list[Entry]:
-        """The stage's list of JSON lists, which is saved as it stands when the state is read.
-
-        A mark may be older than the state that it is part of. The journal holds what happened since and cannot be
-        worked out again. Its entries start with `self.passes`; a mark with `since` lets the older ones be dropped.
-        """
-        return self.run.journals.setdefault(self.lane, {}).setdefault(self.journal_name, [])
-
-    def record(self, entry: Entry) -> None:
-        """Add an entry to the stage's journal."""
-        self.run.record(self.lane, self.journal_name, entry)
-
-    def since(self, at: int) -> Since:
-        return Since((self.lane, self.journal_name), [*self.passes, at])
-
-    @property
-    def journal_name(self) -> str:
+    def journal(self) -> Journal:
         lane = () if self.share == WHOLE else (f"lane {self.share.lane}",)
         # Each reading meets errors of its own, but a mix's journal of weights holds for all of them.
         fork = self.fork_reading if self.fork_reading and Trait.SKIPS_ERRORS in self.stage.traits else ()
-        return journal_name(self.stage.node, *fork, *self.readings, *lane)
+        return Journal(self.run, self.lane, journal_name(self.stage.node, *fork, *self.readings, *lane), self.passes)

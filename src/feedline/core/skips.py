@@ -72,7 +72,7 @@ class Skips:
         """The skips that were reported before the checkpoint."""
 
     def mark(self, at: int | None = None) -> dict[str, Any]:
-        return {"count": self._count, "since": self._ctx.since(self._count if at is None else at)}
+        return {"count": self._count, "since": self._ctx.journal.since(self._count if at is None else at)}
 
     def repeat(self) -> None:
         """Count a known skip again."""
@@ -93,7 +93,7 @@ class Skips:
         entry = [*ctx.passes, at]
         if ctx.run.replay.active and not _in_any_journal(ctx, entry):
             raise ctx.diverged(f"{self._label} failed where it had not before the checkpoint ({what})")
-        ctx.record(entry)
+        ctx.journal.record(entry)
         if not ctx.run.replay.active:
             ctx.run.count_skip(f"{self._label} skipped an error. {what}")
 
@@ -108,18 +108,18 @@ class RelayedSkips:
         self._ctx, self._known = ctx, _known(ctx)
 
     def since(self, at: int) -> Since:
-        return self._ctx.since(at)
+        return self._ctx.journal.since(at)
 
     def count(self, at: int, messages: Sequence[str]) -> None:
         """Call it through `events.report`, so that the count does not depend on how far anything has read ahead."""
         if at not in self._known:
-            self._ctx.record([*self._ctx.passes, at])
+            self._ctx.journal.record([*self._ctx.passes, at])
             for message in () if self._ctx.run.replay.active else messages:
                 self._ctx.run.count_skip(message)
 
 
 def _known(ctx: Context) -> set[int]:
-    return ctx.run.skipped_in(ctx.lane, ctx.journal_name, ctx.passes)
+    return ctx.run.skipped_in(ctx.lane, ctx.journal.name, ctx.passes)
 
 
 def _in_any_journal(ctx: Context, entry: list[int]) -> bool:

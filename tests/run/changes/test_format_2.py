@@ -40,3 +40,16 @@ def test_a_version_2_state_gives_the_rest_that_it_gave_when_it_was_written(name,
     write_files(tmp_path, 5)
     sample = json.loads((samples / "engine-states-2.json").read_text())[f"{name}, lanes={lanes}"]
     assert rest(PIPES[name](tmp_path), sample["state"], uneven=sample["uneven"]) == sample["rest"]
+
+
+def mixed_by_size(folder):
+    sources = {"files": fl.read_jsonl(folder / "*.jsonl").map(str), "list": fl.items([*"abcdefghijkl"]).shuffle()}
+    weights = fl.schedule({0: {"files": 3, "list": 1}, 40: {"files": 1, "list": 1}})
+    return fl.mix(sources, weights, by=len, stop="all_exhausted").batch(2)
+
+
+def test_a_version_2_state_that_was_merged_from_ranks_goes_on_with_its_mix(samples, tmp_path):
+    write_files(tmp_path, 5)
+    sample = json.loads((samples / "merged-state-2.json").read_text())
+    assert sample["state"]["layout"]["merged_from"] == 2
+    assert rest(mixed_by_size(tmp_path), sample["state"], uneven="keep") == sample["rest"]

@@ -18,11 +18,11 @@ Moment: TypeAlias = list[int]
 
 class WeightChanges:
     def __init__(self, ctx: Context, weights: Mapping[str, Any], resumed: bool) -> None:
-        self._ctx, self._weights, self._journal = ctx, dict(weights), ctx.journal
+        self._ctx, self._weights, self._journal = ctx, dict(weights), ctx.journal.entries
         if not self._journal:
             if resumed:
                 raise KeyError(f"journals: {ctx.stage.node}")
-            ctx.record([*ctx.passes, 0, self._weights])
+            ctx.journal.record([*ctx.passes, 0, self._weights])
         if self.changing:
             ctx.run.replay.forbid_read_ahead()
 
@@ -39,7 +39,7 @@ class WeightChanges:
 
         def change() -> None:
             if self.changing:
-                ctx.record([*max(moment() for moment, _ in openings), self._weights])
+                ctx.journal.record([*max(moment() for moment, _ in openings), self._weights])
                 for _, tell in openings:
                     tell()
 
