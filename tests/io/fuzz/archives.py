@@ -46,7 +46,7 @@ def _tarfile_members(content):
                     return found, False, headers
                 if member.type in tarfile.REGULAR_TYPES:
                     found.append((member_path(NAME, member.name), archive.extractfile(member).read()))
-    except (tarfile.TarError, ValueError):
+    except (tarfile.TarError, ValueError, OverflowError):
         return found, False, headers
     return found, True, headers
 
