@@ -92,6 +92,8 @@ class Indices(Stage):
         return (share if self.dealt else WHOLE).of(self.size) if self.dense else None
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
+        if mark is not None and int(mark) < 0:
+            raise ValueError(f"its index is {mark}")
         walk = _Walk(self, ctx, 0 if mark is None else int(mark))
         return Cursor(chain.from_iterable(walk.blocks()), walk.mark, walk.skip, walk.trace, walk)
 

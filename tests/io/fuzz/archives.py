@@ -42,7 +42,7 @@ def _tarfile_members(content):
         with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
             for member in archive:
                 headers += [member.offset, member.offset_data - 512]
-                if member.size > len(content):
+                if not 0 <= member.size <= len(content):  # tarfile would go round for ever on a negative one.
                     return found, False, headers
                 if member.type in tarfile.REGULAR_TYPES:
                     found.append((member_path(NAME, member.name), archive.extractfile(member).read()))

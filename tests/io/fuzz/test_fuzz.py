@@ -11,3 +11,12 @@ def test_generated_files_give_the_reference_records_or_a_located_error(first, ca
     done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith(f"{cases} cases")
+
+
+@pytest.mark.parametrize(
+    ("parser", "number"), [("json_lines", 1722), ("parquet", 1443), ("arrow", 1942), ("released_state", 1459)]
+)
+def test_a_file_that_was_once_misread_is_not(parser, number):
+    command = [sys.executable, "-m", "tests.io.fuzz", "--only", parser, "--first", str(number), "--cases", "1"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

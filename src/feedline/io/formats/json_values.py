@@ -90,6 +90,8 @@ def parse_lines(data: bytes) -> list[Any] | None:
     if len(values) != 2 * ends + (not data.endswith(b"\n")) or values[1::2].count(None) != ends:
         return None
     del values[1::2]
+    if None in values:  # A null of the file's own could stand where a line end was expected.
+        return None
     # The collector does not track a dict that holds no other container, which spares flat records the check.
     return None if any(map(gc.is_tracked, values)) and too_deep(values) else values
 

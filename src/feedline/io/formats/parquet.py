@@ -105,7 +105,12 @@ class OpenParquet:
         count = metadata.num_row_groups
         if chosen and max(chosen) >= count:
             raise ValueError(f"{self._source.name} has {count} row groups, so row_groups cannot hold {max(chosen)}.")
-        return [(n, int(metadata.row_group(n).num_rows)) for n in (range(count) if chosen is None else chosen)]
+        groups = [(n, int(metadata.row_group(n).num_rows)) for n in (range(count) if chosen is None else chosen)]
+        sizes = [size for _, size in groups]
+        # Some writers leave the file's own count at 0, so only one that is too high is a contradiction.
+        if min(sizes, default=0) < 0 or (chosen is None and sum(sizes) < metadata.num_rows):
+            raise self._source.broken("has a damaged footer: the rows of its groups do not add up")
+        return groups
 
     def batches(self, number: int) -> Iterator[Any]:
         """Yield a row group as record batches, in bounded memory. Raise `DataError` where its rest is lost."""

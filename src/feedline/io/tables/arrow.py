@@ -117,6 +117,8 @@ class _Decoder:
                 raise ValueError("its header is not where the footer says")
             found = self._chosen(found, file.name)
             found.validate(full=mapped is None or not _checks_by_row(found.schema))
+            if any(map(_miscounts_nulls, found.columns)):
+                raise ValueError("a column has other nulls than its header says")
         return found
 
     def _schema(self, file: RandomFile, batch: Batch) -> Any:
@@ -145,6 +147,14 @@ def _decoding(name: str, place: str) -> Iterator[None]:
     except Exception as error:
         raise_unless_damage(error)
         raise DataError(f"{name}, {place}: it is damaged ({str(error).strip()[:200]}).\n{NEXT_FILE}") from None
+
+
+def _miscounts_nulls(column: Any) -> bool:
+    """Checking a single row cannot tell that a damaged bit has made it null."""
+    if not column.null_count or column.offset or (valid := column.buffers()[0]) is None:
+        return False
+    bits = int.from_bytes(valid[: (len(column) + 7) // 8], "little") & ((1 << len(column)) - 1)
+    return bool(bits.bit_count() != len(column) - column.null_count)
 
 
 def _checks_by_row(schema: Any) -> bool:

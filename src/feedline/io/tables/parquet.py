@@ -8,7 +8,6 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.errors import DataError
 from feedline.io.formats.file_index import FileIndex, RandomFile
 from feedline.io.formats.format import MAX_MEMBER_BYTES
 from feedline.io.formats.parquet import OpenParquet, Parquet
@@ -31,8 +30,6 @@ class _RowGroups(FileIndex):
     def __init__(self, format: Parquet, file: RandomFile) -> None:
         footer = _footer(file)
         groups = _open(format, file, _parse(footer)).groups()
-        if any(count < 0 for _, count in groups):
-            raise DataError(f"{file.name} has a damaged footer, with fewer than 0 rows.\nCopy or write it again.")
         self._format, self._footer_bytes = format, len(footer)
         self._groups = array("q", [number for number, _ in groups])
         self.blocks = [count for _, count in groups]
