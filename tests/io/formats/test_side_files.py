@@ -81,6 +81,6 @@ def test_members_that_stand_apart_are_reported_by_each_indexed_pipe_and_across_l
 
 
 @pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
-def test_a_download_is_extracted_without_them(put, tmp_path, pack):
+def test_a_download_is_extracted_with_them_since_saved_positions_count_them(put, tmp_path, pack):
     paths = fl.download(f"file://{put('a', pack(MEMBERS))}", tmp_path / "out", extract=True, progress=False)
-    assert list(fl.read_json(paths)) == [1, 2, 3]
+    assert len(list(paths)) == len(MEMBERS)

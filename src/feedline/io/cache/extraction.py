@@ -13,7 +13,6 @@ from feedline.core.errors import DataError
 from feedline.core.terminal import log
 from feedline.io.cache.entry import Draft
 from feedline.io.compression import MAGIC_BYTES, compression_of
-from feedline.io.formats.member_names import is_side_file
 from feedline.io.source import Source
 
 _CHUNK = 1 << 20
@@ -61,7 +60,7 @@ def _unzip(source: Source, target: str, draft: Draft) -> None:
     with zipfile.ZipFile(source.stream) as archive:
         for entry in archive.infolist():
             name = entry.filename.replace("\\", "/")
-            if not name.endswith("/") and not is_side_file(name):
+            if not name.endswith("/"):
                 with archive.open(entry) as member:
                     draft.add(_below(target, name), _chunks(member))
 
@@ -71,8 +70,6 @@ def _untar(source: Source, target: str, draft: Draft) -> None:
     links = []
     with tarfile.open(fileobj=source.stream, mode="r|", tarinfo=_strict_headers(), ignore_zeros=True) as archive:
         for member in archive:
-            if is_side_file(member.name):
-                continue
             if member.isfile() and (stream := archive.extractfile(member)):
                 draft.add(_below(target, member.name), _chunks(stream))
             elif not member.isdir():
