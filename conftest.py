@@ -60,3 +60,8 @@ def _examples_run_in_an_empty_folder(request):
 
         request.getfixturevalue("doctest_namespace")["fl"] = feedline
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of a test's name. An archive holds the time, and xdist's workers must agree on the names."""
+    return argname if isinstance(val, bytes) else None
