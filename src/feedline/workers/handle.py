@@ -19,6 +19,8 @@ from feedline.workers.stalls import StallClock
 _SOCKET_BUFFER = 1 << 20
 # A scheduler that suspends a job stops and continues its processes within moments of each other.
 _STOPPED_SECONDS = 30.0
+# A fork takes moments. One that takes this long waits for a lock that another thread held, and will do so for ever.
+_FORK_SECONDS = 60.0
 
 
 class WorkerHandle:
@@ -42,6 +44,7 @@ class WorkerHandle:
         self._serial = 0
         self._clock = None if timeout is None else StallClock(timeout)
         self._stopped_clock = StallClock(min(timeout or _STOPPED_SECONDS, _STOPPED_SECONDS))
+        self._fork_clock = StallClock(_FORK_SECONDS)
         self._abandoned_clock = StallClock(ABANDONED_SECONDS)
         self._launch()
         self.channel.send(Kind.SETUP, 0, Parcel((sys.argv, worker_id, size), reply=False))
@@ -106,6 +109,10 @@ class WorkerHandle:
     def stays_stopped(self) -> bool:
         """Whether a signal such as SIGSTOP has held the process for too long, whatever it was doing."""
         return self._stopped_clock.lasts(self.process.stopped or None)
+
+    def stuck_in_fork(self) -> bool:
+        """Whether it was forked and has not come to its first message, which is before any job is set up."""
+        return self._fork_clock.lasts((self.forked and bool(self.loading) and self.loading[0] is None) or None)
 
     def abandoned(self) -> bool:
         """Whether it has gone on for too long with a pinned task that was cancelled."""

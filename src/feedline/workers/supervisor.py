@@ -194,6 +194,9 @@ class Supervisor(Dispatcher):
             elif worker.stays_stopped():
                 worker.process.kill()
                 self._replace(worker)
+            elif worker.stuck_in_fork():
+                worker.process.kill()
+                self._replace(worker, cause='it hung after the fork, which start_method="spawn" avoids')
             elif (stall := worker.stalled()) is not None:
                 self._replace(worker, stall)
             elif worker.abandoned():
@@ -205,7 +208,7 @@ class Supervisor(Dispatcher):
                 process.kill()
         self._ending = [ending for ending in self._ending if not ending[0].has_ended()]
 
-    def _replace(self, worker: WorkerHandle, stall: tuple[Task, Lost] | None = None) -> None:
+    def _replace(self, worker: WorkerHandle, stall: tuple[Task, Lost] | None = None, cause: str = "") -> None:
         """Take the last results of a dead or stalled worker, find what is to blame, and queue its tasks again."""
         if stall is not None or not wait_for([worker.process], _GRACE):
             worker.process.kill()
@@ -214,7 +217,7 @@ class Supervisor(Dispatcher):
             while (message := worker.channel.receive()) is not None:
                 self._handle(worker, message)
         self._on_restart()
-        cause = worker.process.cause_of_death()
+        cause = cause or worker.process.cause_of_death()
         running = worker.tasks.get(worker.page.task[0])
         if stall is not None:
             stall[0].fail(stall[1])
