@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 from feedline.core import portable
 from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec, size_of
 from feedline.core.marks import Deferred, Position, SharedNumbers
-from feedline.core.stage import Stage
+from feedline.core.stage import Stage, Trait, anywhere
 from feedline.core.stream import Stream
-from feedline.core.traces import Trace, replay_check
+from feedline.core.traces import MODULUS, OTHER_ROWS, Summed, Trace, astray, checksum_in, replay_check
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -91,7 +91,11 @@ class Backlog:
         self._released = SharedNumbers()
         self._admitted: list[Any] = []
         self._originals: dict[int, Any] = {}
-        self._plain = self._max_bytes is None and not store
+        self._sums = not store and anywhere(Trait.CHECKSUMS, source)
+        self._sum = 0
+        """Of the checksums of all items read. The last item's alone would miss the other sources of a mix."""
+        self._sums_before: dict[int, int] = {}
+        self._plain = self._max_bytes is None and not store and not self._sums
         """Whether holding an item takes no more than putting it into `held`."""
         if mark is not None:
             self.read, self.ended = int(mark["read"]), bool(mark["ended"])
@@ -102,8 +106,9 @@ class Backlog:
                     self._hold(index, portable.unpack(item))
                 self._take_copy()
             else:
-                expected = mark["trace"]
-                ctx.on_restore(lambda: self._replay(indices, expected))
+                expected, (first_sum, last_sum) = mark["trace"], mark.get("sums", (0, None))
+                self._sum = int(first_sum)
+                ctx.on_restore(lambda: self._replay(indices, expected, last_sum))
         ctx.holding.append(self.held)
         ctx.on_close(self._close)
 
@@ -189,6 +194,8 @@ class Backlog:
             self.nbytes -= self._sizes.pop(index)
         if self._store:
             del self._originals[index]
+        if self._sums:
+            del self._sums_before[index]
         return self.held.pop(index)
 
     def release_all(self, indices: Sequence[int]) -> list[Any]:
@@ -198,9 +205,10 @@ class Backlog:
         self._released += indices
         return [*map(self.held.pop, indices)]
 
-    def trace(self) -> Trace | None:
+    def trace(self) -> Trace | Summed | None:
         """For the cursor of a stage that gives on only items that it held."""
-        return None if self.ended or self._store else self.input.trace()
+        last = None if self.ended or self._store else self.input.trace()
+        return Summed(last, self._sum) if self._sums else last
 
     def mark(self) -> dict[str, Any]:
         oldest, replayed = self.oldest, bool(self.held) and not self._store
@@ -210,6 +218,8 @@ class Backlog:
         if self._store:
             return mark | {"items": Deferred(_stored, self._admitted, *changes)}
         mark["trace"] = Deferred(replay_check, self.input.trace()) if replayed and not self.ended else None
+        if self._sums:
+            mark["sums"] = self._sums_before.get(oldest, self._sum), self._sum
         return mark
 
     def _close(self) -> None:
@@ -225,27 +235,46 @@ class Backlog:
         if self._max_bytes is not None:
             self._sizes[index] = size = size_of(item)
             self.nbytes += size
+        if self._sums:
+            self._sums_before[index] = self._sum
+            self._add_checksum()
+
+    def _add_checksum(self) -> None:
+        self._sum = (self._sum + (checksum_in(self.input.trace()) or 0)) % MODULUS
+
+    def _pass_over(self, n: int) -> int:
+        if not self._sums:
+            return self.input.skip(n)
+        for done in range(n):
+            if not self.input.skip(1):
+                return done
+            self._add_checksum()
+        return n
 
     def _take_copy(self) -> None:
         self._copy = dict(self._originals) if self._store else SharedNumbers(self.held)
         self._copied_at, self._released, self._admitted = self.read, SharedNumbers(), []
 
-    def _replay(self, indices: list[int], expected: list[int] | None) -> None:
+    def _replay(self, indices: list[int], expected: list[int | str] | None, last_sum: int | None) -> None:
         if indices:
             at, kept = self._oldest, set(indices)
             # The last item is read even if it is not held, since its trace shows whether the replay was faithful.
             for index in indices if indices[-1] == self.read - 1 else [*indices, self.read - 1]:
                 if at >= self._trail.due:
                     self._trail.extend(self._oldest)
-                if self.input.skip(index - at) < index - at or (item := next(self._items, _END)) is _END:
+                if self._pass_over(index - at) < index - at or (item := next(self._items, _END)) is _END:
                     raise self._ctx.diverged(f"its input ended before item {index:,}, which it had given before")
                 if index in kept:
                     self._hold(index, item)
+                elif self._sums:
+                    self._add_checksum()
                 at = index + 1
             if self.ended and next(self._items, _END) is not _END:
                 raise self._ctx.diverged(f"its input goes on past the {self.read:,} items that it gave before")
-            if expected is not None and (found := replay_check(self.input.trace())) != expected:
-                raise self._ctx.diverged(f"the replay of its input arrived at {found}, and not at {expected}")
+            if expected is not None and (how := astray(self.input.trace(), expected)):
+                raise self._ctx.diverged(f"the replay of its input {how}")
+            if last_sum not in (None, self._sum):
+                raise self._ctx.diverged(f"the replay of its input {OTHER_ROWS}")
         self._take_copy()
 
 

@@ -19,7 +19,7 @@ from feedline.core.remainder import Remainder, leaves_out
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Share, Stage, Trait, transparent
 from feedline.core.stream import Cursor, Following, Stream
-from feedline.core.traces import replay_check
+from feedline.core.traces import astray
 
 __all__ = ["Context", "Resources", "RunState"]
 
@@ -175,11 +175,11 @@ class Context:
             stream.position = lambda: Position(stream.count(), stream.count(), since)  # type: ignore[method-assign]
         return stream
 
-    def _pass_over(self, stream: Stream, n: int, expected: list[int] | None) -> None:
+    def _pass_over(self, stream: Stream, n: int, expected: list[int | str] | None) -> None:
         if (done := stream.skip(n)) < n:
             raise self.diverged(f"it ended {n - done:,} items before the saved position")
-        if expected is not None and (found := replay_check(stream.trace())) != expected:
-            raise self.diverged(f"its replay arrived at {found}, and not at {expected}")
+        if expected is not None and (how := astray(stream.trace(), expected)):
+            raise self.diverged(f"its replay {how}")
 
     def diverged(self, how: str) -> FeedlineError:
         """The error for a replay that did not repeat what was read before the checkpoint."""

@@ -101,6 +101,8 @@ class Trait(enum.Flag):
     """Its readers share one opening of it, as the branches of a fork do."""
     GROUPS_BY_CONTENT = enum.auto()
     """What its input items hold, such as their lengths, decides which of them go into an output."""
+    CHECKSUMS = enum.auto()
+    """Its traces are `Summed`, since their numbers alone do not say what an output holds."""
     GATHERS = enum.auto()
     """Each output is a list of input items, in the order of its origins."""
     NAMES_INPUTS = enum.auto()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.core.lineage import Counted, Lineage, Through, Transparent
 from feedline.core.marks import CheckedPosition, Position
 from feedline.core.stage import Trait
-from feedline.core.traces import FilePlace, Trace
+from feedline.core.traces import FilePlace, Summed, Trace
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -37,7 +37,7 @@ class Cursor:
     skip: Callable[[int], int] | None = None
     """Pass over up to `n` outputs faster than by making them, and return how many there were."""
 
-    trace: Callable[[], FilePlace | Trace | None] | None = None
+    trace: Callable[[], FilePlace | Trace | Summed | None] | None = None
     """The last output's place in a file, or the trace of the input item that was read last for it.
 
     It must come out the same after a restore, so give the trace only of an input that was read for that output.

@@ -11,6 +11,11 @@ from feedline.core.terminal import printable
 
 _MOST_PLACES_NAMED = 32
 
+MODULUS = 2**31 - 1
+"""Of the checksums in traces."""
+
+OTHER_ROWS = "packed other rows than before"
+
 MEMBER = "feedline_member"
 """The attribute of an exception that says which member of a batch it was raised for."""
 
@@ -32,7 +37,18 @@ class Numbered(Protocol):
     def made_of(self, numbers: Sequence[int], /) -> list[MadeOf]: ...
 
 
-Trace: TypeAlias = "tuple[int, FilePlace | Trace | None, Numbered | None]"
+class Summed(NamedTuple):
+    """Adds a checksum to the second part of a trace. It stands for how all the items so far were made up.
+
+    A row of `pack` can end anywhere in a document. A replay with a slightly different tokenizer often arrives at the
+    same document, so the numbers in the trace agree, although the rows hold other tokens.
+    """
+
+    before: Trace | Summed | None
+    checksum: int
+
+
+Trace: TypeAlias = "tuple[int, FilePlace | Trace | Summed | None, Numbered | None]"
 """An item's number; its `FilePlace`, or the trace of the input last read for it; and who can give its origins.
 
 Maps and stages that only drop items keep the number, so it is an index into an indexed source, or else a position in
@@ -89,12 +105,43 @@ def numbers_of(traces: Sequence[Trace]) -> Sequence[int]:
     return traces.numbers if isinstance(traces, Traces) else [trace[0] for trace in traces]
 
 
-def replay_check(trace: Trace) -> list[int]:
-    """The numbers in a trace. A faithful replay arrives at the same ones, wherever the files have been moved."""
+def numbers_in(trace: Trace) -> list[int]:
+    """A faithful replay arrives at the same numbers, wherever the files have been moved."""
     number, before = trace[:2]
+    while isinstance(before, Summed):
+        before = before.before
     if before is None:
         return [number]
-    return [number, before.offset] if isinstance(before, FilePlace) else [number, *replay_check(before)]
+    return [number, before.offset] if isinstance(before, FilePlace) else [number, *numbers_in(before)]
+
+
+def checksum_in(trace: Trace) -> int | None:
+    """The checksums in a trace as one, or `None` if it has none."""
+    before, total = trace[1], None
+    while before is not None and not isinstance(before, FilePlace):
+        if isinstance(before, Summed):
+            total = ((total or 0) + before.checksum) % MODULUS
+            before = before.before
+        else:
+            before = before[1]
+    return total
+
+
+def replay_check(trace: Trace) -> list[int | str]:
+    """A trace as a state holds it: its numbers, and then any checksum as text."""
+    checksum = checksum_in(trace)
+    return [*numbers_in(trace), *([] if checksum is None else [f"{checksum:x}"])]
+
+
+def astray(trace: Trace, expected: list[int | str] | None) -> str | None:
+    """How the trace at which a replay has arrived differs from the saved one, if it does."""
+    if expected is None:
+        return None
+    # A state of format 1 has no checksums.
+    numbers = [part for part in expected if not isinstance(part, str)]
+    if (found := numbers_in(trace)) != numbers:
+        return f"arrived at {found}, and not at {numbers}"
+    return OTHER_ROWS if numbers != expected and replay_check(trace) != expected else None
 
 
 def locate(trace: Trace, item: Any = None, error: BaseException | None = None) -> str:

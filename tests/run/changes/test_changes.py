@@ -1,7 +1,10 @@
 import json
 import logging
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 import feedline as fl
 from tests.resuming import streamed
 from tests.run.lanes.test_order import in_turn, merged, ranks_of
+from tests.run.test_samples import PIPES
 
 pytestmark = pytest.mark.filterwarnings("ignore:uneven=", "ignore:A world size of")
 
@@ -94,6 +98,65 @@ def test_a_state_from_another_thread_never_goes_on_at_another_document():
     resumed.load_state_dict(states[0])
     with suppress(fl.StateError):  # Whether the state has a mark of the very row depends on the clock.
         assert next(iter(resumed))["tokens"][0] == 80
+
+
+def tokens_in(row):
+    return [token for token in row["tokens"].tolist() if token]
+
+
+def rows_of(lengths, numbers, split):
+    tokens = fl.items(numbers).map(lambda n: [1000 * n + at + 1 for at in range(lengths[n])])
+    return (tokens.pack(8) if split else tokens.pack(64, split=False, buffer_size=4)).map(tokens_in)
+
+
+HOLDING_ROWS = {
+    "shuffle": lambda rows: rows(range(60)).shuffle(buffer_size=6),
+    "a shuffle that holds all": lambda rows: rows(range(60)).shuffle(buffer_size=500),
+    "two shuffles": lambda rows: rows(range(60)).shuffle(buffer_size=500).filter(bool).shuffle(buffer_size=3),
+    "filter": lambda rows: rows(range(60)).filter(bool).shuffle(buffer_size=20),
+    "batch": lambda rows: rows(range(60)).batch(2).map(flat).shuffle(buffer_size=4),
+    "mix": lambda rows: fl.mix({"a": rows(range(30)), "b": rows(range(30, 60))}).shuffle(buffer_size=9),
+}
+
+
+@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.parametrize("name", HOLDING_ROWS)
+def test_a_tokenizer_that_hardly_differs_loses_no_token_of_the_rows_that_were_held(name, split):
+    """Its replay mostly arrives at the same document as the old one did."""
+    for seed in range(15):
+        rng = random.Random(seed)
+        old = [rng.randint(20, 55) for _ in range(60)]
+        new = [length + rng.randint(-6, 6) * (rng.random() < 0.3) for length in old]
+        before, after = (HOLDING_ROWS[name](partial(rows_of, lengths, split=split)) for lengths in (old, new))
+        seen, state = saved(before, rng.randint(1, 12))
+        assert seen + list(changed(before, state)) == list(before)
+        tokens = set(flat([*seen, *changed(after, state)]))
+        # A mix ends with its first source, which another length can make the other one.
+        begun = {token // 1000 for token in tokens}
+        whole = begun - {max(n for n in begun if n < end) for end in (30, 60)} if name == "mix" else range(60)
+        assert tokens >= {1000 * n + at + 1 for n in whole for at in range(min(old[n], new[n]))}
+
+
+def test_without_the_option_other_rows_that_end_in_the_same_document_are_an_error():
+    before, after = (rows_of([first, 500], range(2), True).shuffle(buffer_size=6) for first in (20, 21))
+    loader = fl.Loader(after)
+    loader.load_state_dict(saved(before, 2)[1])
+    with pytest.raises(fl.StateError, match=r"(?s)packed other rows.*allow_changes=True"):
+        next(iter(loader))
+
+
+def test_a_position_that_passes_over_rows_notices_another_place_in_the_same_document(monkeypatch):
+    monkeypatch.setattr("feedline.run.driver._MARK_SECONDS", 1e6)
+    loader = fl.Loader(rows_of([16, 20, 500], range(3), True))
+    run = iter(loader)
+    list(islice(run, 2 + 4))  # The marks come after the rows 1, 3 and 7.
+    with ThreadPoolExecutor(1) as thread:
+        state = thread.submit(loader.state_dict).result()
+    assert state["position"]["skip"] == 3
+    resumed = fl.Loader(rows_of([16, 20, 501], range(3), True))
+    resumed.load_state_dict(state)
+    with pytest.raises(fl.StateError, match="packed other rows"):
+        next(iter(resumed))
 
 
 def test_a_cut_document_comes_again_whole_and_the_load_says_so(caplog):
@@ -250,6 +313,14 @@ def test_a_released_state_with_a_changed_filter_repeats_what_it_announces(sample
     sample = json.loads((samples / "engine-states-1.json").read_text())["sliding shuffles, lanes=1"]
     pipe = streamed(range(60)).filter(lambda n: n % 4).shuffle(3).shuffle(fl.BufferSpec(6, max_bytes=32), seed=2)
     assert sorted(changed(pipe, sample["state"], uneven="keep")) == sorted(n for n in sample["rest"] if n % 4)
+
+
+def test_a_released_state_warns_that_it_cannot_show_every_changed_function(samples, caplog):
+    sample = json.loads((samples / "engine-states-1.json").read_text())["sliding shuffles, lanes=1"]
+    pipe = PIPES["sliding shuffles"]()
+    with caplog.at_level(logging.WARNING, "feedline"):
+        assert list(changed(pipe, sample["state"], uneven="keep")) == sample["rest"]
+    assert "as if shuffle(buffer_size=6" in caplog.text
 
 
 @pytest.mark.slow

@@ -53,3 +53,15 @@ def test_a_version_2_state_that_was_merged_from_ranks_goes_on_with_its_mix(sampl
     sample = json.loads((samples / "merged-state-2.json").read_text())
     assert sample["state"]["layout"]["merged_from"] == 2
     assert rest(mixed_by_size(tmp_path), sample["state"], uneven="keep") == sample["rest"]
+
+
+def shuffled_rows(split):
+    rows = streamed(range(40)).map(lambda n: [n] * (1 + n % 7)).pack(8, split=split)
+    return rows.map(lambda row: row["tokens"].tolist()).shuffle(buffer_size=3).shuffle(buffer_size=2)
+
+
+@pytest.mark.parametrize("split", [True, False])
+def test_the_checksums_of_rows_in_a_version_2_state_still_come_out_the_same(split, samples):
+    sample = json.loads((samples / "packed-states-2.json").read_text())[f"split={split}"]
+    assert all(sample["state"]["position"]["mark"]["backlog"]["sums"])
+    assert rest(shuffled_rows(split), sample["state"]) == sample["rest"]

@@ -27,7 +27,7 @@ from feedline.core.run_state import RunState
 from feedline.core.skips import RelayedSkips
 from feedline.core.stage import Length, Share, Trait, Unary
 from feedline.core.stream import Cursor, Stream, drain
-from feedline.core.traces import replay_check
+from feedline.core.traces import numbers_in
 
 _MOST_SKIPS_IN_A_ROW = 10**8
 """A state that claims more is damaged."""
@@ -160,7 +160,7 @@ class _Cold:
         return _mark(self._given, self._checksum, self._skipped, self._relay)
 
     def _input_checksum(self) -> int:
-        return zlib.crc32(str(replay_check(self._input.trace())).encode())
+        return zlib.crc32(str(numbers_in(self._input.trace())).encode())
 
     def _restore(self) -> None:
         with self._run.replay.under_way():

@@ -10,8 +10,8 @@ from feedline.core.bitmaps import YES
 from feedline.core.drops import saved_drops
 from feedline.core.errors import StateError
 from feedline.core.events import effects_into
-from feedline.core.stage import counts_by_content
-from feedline.core.traces import replay_check
+from feedline.core.stage import Trait, counts_by_content
+from feedline.core.traces import numbers_in
 from feedline.run.changes.pairing import Pair, Saved
 from feedline.run.changes.trials import Trials, can_read_twice
 
@@ -66,14 +66,18 @@ def _suspect_where_it_fails(saved: Saved, trials: Trials) -> bool:
 
 
 def _suspects(failed: Saved) -> Iterator[Saved]:
-    """The stages that can have sent a replay astray. One with a backlog has checked its own input."""
+    """The stages that can have sent a replay astray.
+
+    One with a backlog has checked its own input as far as its mark. What it reads later shows only in checksums.
+    """
     if shaped_by_functions(failed.pair):
         yield failed
     for saved in filter(None, failed.inputs):
         if not saved.pair.rewinds_by("holding"):
             yield from _suspects(saved)
-        elif shaped_by_functions(saved.pair):
-            yield saved
+        else:
+            yield from [saved] * shaped_by_functions(saved.pair)
+            yield from (each for each in saved.walk() if Trait.CHECKSUMS in each.pair.stage.traits)
 
 
 def _blame(suspects: Sequence[Saved]) -> None:
@@ -119,7 +123,7 @@ def _one_stream(sources: Sequence[Saved], trials: Trials) -> bool:
             for count, saved in {saved.position["count"]: saved for saved in sources}.items():
                 with trials.opened(saved.as_it_ran(), saved.site, saved.position) as own:
                     stream.skip(count - stream.count())
-                    arrived = [each.skip(1) and replay_check(each.trace()) for each in (stream, own)]
+                    arrived = [each.skip(1) and numbers_in(each.trace()) for each in (stream, own)]
                 if arrived[0] != arrived[1]:
                     return False
     except StateError:

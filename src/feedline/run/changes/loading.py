@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -117,6 +117,7 @@ class _Change:
             find_changed_functions(top, trials)
         if self._state["feedline"] == 1:
             share_suspicions(tops.values())
+            _warn_of_unchecked(tops.values())
         self._align_splits(tops)
         suspects = (saved for top in tops.values() for saved in top.walk() if saved.differs and not saved.pair.differs)
         changes = [*found.changes, *dict.fromkeys(_other_function(saved.pair.stage) for saved in suspects)]
@@ -207,6 +208,18 @@ class _Change:
         for node, joined in passes.items():
             *earlier, _ = self._added[node]["passes"]
             self._added[node]["passes"][-1] = max([joined, *earlier])
+
+
+def _warn_of_unchecked(tops: Iterable[Saved]) -> None:
+    """For a state of format 1, in which a function that seems unchanged may have changed all the same."""
+    seeming = [saved for top in tops for saved in top.walk() if shaped_by_functions(saved.pair) and not saved.differs]
+    if labels := ", ".join(dict.fromkeys(saved.pair.stage.label for saved in seeming)):
+        log.warning(
+            "This state is of format 1, which cannot always show a changed filter or tokenizer. It goes on as if %s "
+            "did what it did before. If that is not so, records can be lost: first load the state into the old "
+            "pipeline, read until its buffers have turned over, and save again.",
+            labels,
+        )
 
 
 def _other_function(stage: Stage) -> str:

@@ -12,7 +12,7 @@ from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import Effect, reading, report
 from feedline.core.marks import Deferred
-from feedline.core.traces import blame, locate, replay_check
+from feedline.core.traces import astray, blame, locate, replay_check
 from feedline.stages.branching.accounting import ForkAccounting
 from feedline.stages.branching.junction import Junction
 from feedline.stages.branching.limit import Limit
@@ -65,7 +65,7 @@ class ForkBuffer:
         """The items before this index need only be queued: no anchor is due, and nothing has to be checked."""
         self._read_before = 0
         """How far the input had been read when the checkpoint was taken."""
-        self._expected: dict[int, list[int]] = {}
+        self._expected: dict[int, list[int | str]] = {}
         """By index, the traces that the checkpoint's marks hold, and that the replay has to arrive at."""
         self._error: BaseException | None = None
         self._done = False
@@ -236,8 +236,8 @@ class ForkBuffer:
         entry = index, stream.trace(), self._anchor, size_of(item) if self._weighs else 0, item
         owners = self._owners_of(self._classify and self._call(self._classify, entry), entry)
         if index < self._read_before:
-            if index in self._expected and (found := replay_check(entry[TRACE])) != (expected := self._expected[index]):
-                raise self._ctx.diverged(f"the replay of its input arrived at {found}, and not at {expected}")
+            if how := astray(entry[TRACE], self._expected.get(index)):
+                raise self._ctx.diverged(f"the replay of its input {how}")
             owners = [owner for owner in owners if owner.start <= index]
         return entry, owners
 

@@ -17,7 +17,7 @@ from feedline.core.errors import DataError
 from feedline.core.lineage import Segments
 from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary
 from feedline.core.stream import Cursor, Stream
-from feedline.core.traces import blame, locate
+from feedline.core.traces import MODULUS, Summed, blame, locate
 
 if TYPE_CHECKING:
     from feedline.stages.grouping.rows import Rows, Tokens
@@ -45,6 +45,7 @@ class Pack(Unary):
     def traits(self) -> Trait:
         return (
             Trait.GROUPS_BY_CONTENT
+            | Trait.CHECKSUMS
             | Trait.PORTABLE
             | Trait.REREADS.when(not self.cuts and self.buffer == BufferSpec(None))
         )
@@ -74,6 +75,11 @@ class Pack(Unary):
             raise blame(error, self.label, locate(stream.trace(), item))  # noqa: B904 - `blame` has chained it
 
 
+def _saved_checksum(mark: Any) -> int:
+    """It stands for where every row so far has ended. After a change, or from a state of format 1, it starts afresh."""
+    return 0 if mark is None else int(mark.get("rows", 0))
+
+
 class _Cutter:
     """Lays the sequences end to end, and holds only the one that a row's end has cut."""
 
@@ -89,16 +95,20 @@ class _Cutter:
         self._row_start = 0
         """The index of the first sequence in the row that is being filled."""
         self._lineage = Segments(self._backlog.input, lambda: self._row_start)
+        self._checksum = _saved_checksum(mark)
         if mark is not None:
             ctx.on_restore(lambda: self._restore(mark, bool(ctx.run.shared.get("strict replay"))))
 
     def cursor(self) -> Cursor:
-        return Cursor(self._items(), self._mark, trace=self._backlog.trace, lineage=self._lineage)
+        return Cursor(self._items(), self._mark, trace=self._trace, lineage=self._lineage)
+
+    def _trace(self) -> Summed:
+        return Summed(self._backlog.trace(), self._checksum)
 
     def _mark(self) -> dict[str, Any]:
         if self._saved is not None:
             return {**self._saved, "backlog": self._backlog.mark(holding=self._used > 0)}
-        mark = {"backlog": self._backlog.mark(holding=self._used > 0), "used": self._used}
+        mark = {"backlog": self._backlog.mark(holding=self._used > 0), "used": self._used, "rows": self._checksum}
         if self._used:
             mark["cut_length"], mark["cut_check"] = len(self._cut), self._rows.check(self._cut, self._used)
         return mark
@@ -151,6 +161,7 @@ class _Cutter:
                 left -= room
                 self._used = start = start + room if left else 0
                 self._cut, self._row_start = tokens, index
+                self._checksum = (self._checksum * 31 + index * 65_537 + start * 257 + left) % MODULUS
                 log((indices, lengths, first_token))
                 yield make_row(segments, lengths, 0)
                 segments, indices, lengths, room, first_token = [], [], [], row_length, start
@@ -184,12 +195,16 @@ class _Fitter:
         self._row_start = 0
         """No sequence in the row that is being filled, or in the buffer, has a lower index."""
         self._lineage = Segments(self._backlog.input, lambda: self._row_start)
+        self._checksum = _saved_checksum(mark)
 
     def cursor(self) -> Cursor:
-        backlog = self._backlog
-        return Cursor(
-            self._items(), lambda: {"backlog": backlog.mark(), "used": 0}, trace=backlog.trace, lineage=self._lineage
-        )
+        return Cursor(self._items(), self._mark, trace=self._trace, lineage=self._lineage)
+
+    def _trace(self) -> Summed:
+        return Summed(self._backlog.trace(), self._checksum)
+
+    def _mark(self) -> dict[str, Any]:
+        return {"backlog": self._backlog.mark(), "used": 0, "rows": self._checksum}
 
     def _admit(self, index: int) -> None:
         stage, backlog = self._stage, self._backlog
@@ -246,4 +261,5 @@ class _Fitter:
             if not segments:
                 return
             self._lineage.append((indices, lengths, 0))
+            self._checksum = (self._checksum * 31 + sum(indices) * 257 + len(indices)) % MODULUS
             yield make_row(segments, lengths, room)
