@@ -129,9 +129,9 @@ class _Parser:
             firsts, sound = list(range(len(rows))), True
         items = self._plain_records(rows) if sound else None
         if items is not None:
-            return Block(start, items, places.unit, lambda index: places.locate(firsts[index])), len(raw)
+            return Block(start, items, places.unit, places.of_lines(firsts)), len(raw)
         items = [self._record(row, places, first) for row, first in zip(rows, firsts, strict=True)]
-        block = places.block(items, may_be_damaged=True)._replace(locate=lambda index: places.locate(firsts[index]))
+        block = places.block(items, may_be_damaged=True)._replace(locate=places.of_lines(firsts))
         return block.only([index for index, item in enumerate(items) if item is not None]), len(raw)
 
     def _split(self, data: bytes, count: int) -> list[list[str]] | None:

@@ -47,6 +47,11 @@ class Places:
             self._offsets = list(accumulate(map(len, self._lines()), initial=offset))
         return self._offsets[index]
 
+    def of_lines(self, indices: list[int]) -> Callable[[int], int]:
+        """A block's `locate`, for records that start on these lines."""
+        line = self.start[1]
+        return [*map(line.__add__ if line else self.locate, indices)].__getitem__
+
     def describe(self, index: int) -> str:
         return f"{self.unit} {self.locate(index):,}"
 
