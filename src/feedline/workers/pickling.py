@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import marshal
+import operator
 import pickle
 import struct
 import sys
 from collections.abc import Sequence
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -142,10 +144,9 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
         self, file: Any, arrays: list[Any] | None, classes: dict[bytes, type] | None, same_machine: bool = False
     ) -> None:
-        # Each large array leaves an empty, writable buffer in the pickle, where the receiver puts its view.
-        placeholders: dict[int, pickle.PickleBuffer] = {}
-        super().__init__(file, protocol=5, buffer_callback=lambda buffer: id(buffer) not in placeholders)
-        self._placeholders = placeholders
+        # Each large array leaves this empty, writable buffer in the pickle, where the receiver puts its view.
+        self._placeholder = pickle.PickleBuffer(bytearray())
+        super().__init__(file, protocol=5, buffer_callback=partial(operator.is_not, self._placeholder))
         self._arrays = arrays
         self._classes = classes
         self._same_machine = same_machine
@@ -176,10 +177,8 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # NumPy's own pickle is rebuilt by a Python function, which takes the trainer three times as long.
             plain = array.size and array.dtype.kind in "biufc" and array.flags.c_contiguous
             return (self._ndarray, (array.shape, array.dtype, pickle.PickleBuffer(array))) if plain else NotImplemented
-        placeholder = pickle.PickleBuffer(bytearray())
-        self._placeholders[id(placeholder)] = placeholder
         self._arrays.append(array)
-        return self._ndarray, (array.shape, array.dtype, placeholder, 0, None, _order(array))
+        return self._ndarray, (array.shape, array.dtype, self._placeholder, 0, None, _order(array))
 
     def _reduce_class(self, kind: type) -> Any:
         if kind is self._ndarray or kind in _OWN_CLASSES:
