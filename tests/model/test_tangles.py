@@ -56,6 +56,13 @@ def test_a_replay_may_pass_over_the_end_of_a_cycles_pass_that_it_has_begun_to_re
     assert tangles.fault(case, folder) is None
 
 
+def test_a_mix_may_end_in_two_readings_that_are_under_different_numbers_of_cycles(folder):
+    mixed, later = Branches("fork", (), (), "cycling mix"), Branches("demux", (), (("endless cycle", 3),), "concat")
+    case = Case("range", 6, (mixed, ("endless cycle", 6), later), (Leg(0, marks_every_item=True),))
+    assert tangles.unbroken(case, folder)
+    assert tangles.fault(case, folder) is None
+
+
 def check(folder, seeds, **kind):
     for seed in seeds:
         assert (text := tangles.report(tangles.draw(seed, **kind), folder)) is None, f"Seed {seed}: {text}"

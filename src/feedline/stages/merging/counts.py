@@ -24,9 +24,11 @@ class EndedPasses:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        # Two readings of a fork can have one name if they are under different numbers of cycles.
-        fork = (*ctx.fork_reading, f"depth {len(ctx.passes)}") if ctx.fork_reading else ()
-        self.name = _JOURNAL + " in ".join((ctx.stage.node, *fork, *ctx.readings, f"lane {ctx.share.lane}"))
+        # One mix can be open under different numbers of cycles, as in two readings of a fork. Entries are compared by
+        # their passes, so all in one journal must have as many.
+        depth = (f"depth {len(ctx.passes)}",) if len(ctx.passes) > 1 else ()
+        parts = ctx.stage.node, *ctx.fork_reading, *depth, *ctx.readings, f"lane {ctx.share.lane}"
+        self.name = _JOURNAL + " in ".join(parts)
         """The same in all lanes for a mix before the split, so that it is counted once."""
         self.since = Since((ctx.lane, self.name), self._last()[:-1])
 
