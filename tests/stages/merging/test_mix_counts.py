@@ -98,3 +98,14 @@ def test_the_counts_after_each_batch_are_the_same_when_workers_run_the_lanes():
             return [loader.stats()["sources"] for at, _ in zip(range(600), loader, strict=False) if at % 37 == 0]
 
     assert counts(1) == counts(0)
+
+
+def test_a_cycled_mix_within_a_mix_is_counted_up_to_the_last_item(monkeypatch):
+    monkeypatch.setattr("feedline.stages.merging.mix_sources._SECONDS_PER_POSITION", 3600)
+    inner = fl.mix({"x": fl.items(range(3)), "y": fl.items(range(3))}, {"x": 1, "y": 1}, stop="all_exhausted")
+    outer = fl.mix({"a": fl.items(range(200)), "b": inner.cycle()}, {"a": 1, "b": 1}, stop="all_exhausted")
+    with fl.Loader(outer.header(100), prefetch=0) as loader:
+        assert len(list(loader)) == 100
+        items = {name: counts["items"] for name, counts in loader.stats()["sources"].items()}
+    assert items["b"] % 6, "It has to end in the middle of a pass."
+    assert items["b/x"] + items["b/y"] == items["b"]

@@ -113,6 +113,9 @@ class Mix(Merge):
     def _positions(self) -> Positions:
         if junctions(self):  # The branches of a fork have to be restored to one moment.
             return "all"
+        cycled = (stage for cycle in walk(self) if isinstance(cycle, Cycle) for stage in walk(cycle))
+        if any(isinstance(stage, Mix) for stage in cycled):  # A position in an earlier pass lacks this pass's counts.
+            return "moved"
         return "moved" if any(map(counts_by_content, walk(self))) else "now and then"
 
     @cached_property
