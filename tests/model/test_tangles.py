@@ -63,6 +63,14 @@ def test_a_mix_may_end_in_two_readings_that_are_under_different_numbers_of_cycle
     assert tangles.fault(case, folder) is None
 
 
+def test_two_readings_of_a_branch_count_their_own_skips_in_every_pass_of_a_later_cycle(folder):
+    steps = ("skip errors", 4), Branches("demux", (), (Branches("twice", (), (), "endless mix"),), "concat")
+    case = Case("range", 3, (*steps, ("cycle", 3)), (Leg(13, prefetch=2),))
+    skips = [count for _, count in tangles.unbroken(case, folder)[:82]]
+    assert skips[40] >= 39 and skips[81] - skips[40] >= 39  # Each item of the mix but the first two is a new reading.
+    assert tangles.fault(case, folder) is None
+
+
 def check(folder, seeds, **kind):
     for seed in seeds:
         assert (text := tangles.report(tangles.draw(seed, **kind), folder)) is None, f"Seed {seed}: {text}"

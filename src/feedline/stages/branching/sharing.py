@@ -43,7 +43,10 @@ def _readings(group: OpenGroup) -> tuple[str, ...]:
     """What tells a group's journals from those of every other group that can be in the same passes."""
     if group.outer is None:
         return ()
-    return tuple(dict.fromkeys((*_readings(group.outer), *group.readings, *_branches_in(group.root))))
+    # One part for each group, since an outer group's name may hold all the nodes by which its inner ones differ.
+    outer = _readings(group.outer)
+    own = dict.fromkeys((*(part for part in group.readings if part not in outer), *_branches_in(group.root)))
+    return (*outer, " and ".join(own)) if own else outer
 
 
 def _part_read(junction: Junction, lane: int, share: Share, group: OpenGroup) -> tuple[str, ...]:
