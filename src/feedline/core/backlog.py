@@ -18,7 +18,7 @@ from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec, size_of
 from feedline.core.marks import Deferred, Position, SharedNumbers
 from feedline.core.stage import Stage, Trait, anywhere
 from feedline.core.stream import Stream
-from feedline.core.traces import MODULUS, OTHER_ROWS, Summed, Trace, astray, checksum_in, replay_check
+from feedline.core.traces import OTHER_ROWS, Summed, Trace, astray, plus_checksums, replay_check
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -93,7 +93,7 @@ class Backlog:
         self._originals: dict[int, Any] = {}
         self._sums = not store and anywhere(Trait.CHECKSUMS, source)
         self._sum = 0
-        """Of the checksums of all items read. The last item's alone would miss the other sources of a mix."""
+        """Of the checksums of all items read. The last item's alone would miss earlier passes of a cycle."""
         self._sums_before: dict[int, int] = {}
         self._plain = self._max_bytes is None and not store and not self._sums
         """Whether holding an item takes no more than putting it into `held`."""
@@ -240,7 +240,7 @@ class Backlog:
             self._add_checksum()
 
     def _add_checksum(self) -> None:
-        self._sum = (self._sum + (checksum_in(self.input.trace()) or 0)) % MODULUS
+        self._sum = plus_checksums(self._sum, [self.input.trace()])
 
     def _pass_over(self, n: int) -> int:
         if not self._sums:

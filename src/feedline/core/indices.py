@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from feedline.core import seeds
@@ -18,6 +20,7 @@ from feedline.core.traces import Trace, Traces
 if TYPE_CHECKING:
     from feedline.core.context import Context
 
+_FIRST = itemgetter(0)
 _BLOCK = 2048
 _FIRST_BLOCK = 128
 """Blocks start short, since a mix of many sources may want only a few items of each."""
@@ -141,13 +144,18 @@ class _ByIndex:
 class _Walk(Lineage):
     """Goes through a lane's steps a block at a time, so that each item costs only a built-in iterator's time.
 
-    It is its own lineage. Unless a `Within` leaves steps out, output `k` is step `k`, whose index can be worked out.
+    It is its own lineage. Output `k` is step `k`, whose index can be worked out, unless a `Within` leaves steps out.
+    Then it keeps the blocks that may be asked about.
     """
+
+    logs = True
 
     def __init__(self, stage: Indices, ctx: Context, step: int) -> None:
         super().__init__()
         self._stage, self._table = stage, _ByIndex(stage)
-        self.logs = self.recalls = stage.dense
+        self.recalls = stage.dense
+        self._kept: list[tuple[int, Sequence[int]]] = []
+        """The first output and the indices of each block."""
         self._recalled: dict[int, Sequence[int]] = {}
         """The indices in the blocks of steps that were last asked about."""
         lane, lanes = ctx.share if stage.dealt else WHOLE
@@ -162,6 +170,10 @@ class _Walk(Lineage):
         self._loaded: tuple[int, Sequence[int]] = self._start, self._indices
         """The two together, for another thread to read."""
 
+    def begin(self, count: Callable[[], int]) -> None:
+        super().begin(count)
+        self._kept = [(count(), ())]
+
     def blocks(self) -> Iterator[Iterator[Any]]:
         while self._remaining() or self._load():
             table = self._stage.table
@@ -175,10 +187,17 @@ class _Walk(Lineage):
             if indices:
                 self._start, self._steps, self._indices = start, steps, indices
                 self._loaded = start, indices
+                if not self.recalls:
+                    self._keep(indices)
                 self._left = iter(self._values(indices))
                 self._remaining = self._left.__length_hint__  # type: ignore[attr-defined]
                 return True
         return False
+
+    def _keep(self, indices: Sequence[int]) -> None:
+        first, last = self._kept[-1]
+        needed = max(0, bisect_right(self._kept, self.wanted(), key=_FIRST) - 1)
+        self._kept = [*self._kept[needed:], (first + len(last), indices)]
 
     def _values(self, indices: Sequence[int]) -> Sequence[int]:
         table = self._stage.table
@@ -225,7 +244,14 @@ class _Walk(Lineage):
         return Traces(self._move(range(start, stop))[1], (), self._table)
 
     def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
-        return self._table.made_of([*map(self._index_of, outputs)]) if self.logs else super().made_of(outputs)
+        if self.recalls:
+            return self._table.made_of([*map(self._index_of, outputs)])
+        kept, found = self._kept, list[MadeOf]()
+        for output in outputs:
+            first, indices = kept[max(0, bisect_right(kept, output, key=_FIRST) - 1)]
+            known = 0 <= output - first < len(indices)
+            found += self._table.made_of([indices[output - first]]) if known else [UNKNOWN]
+        return found
 
     def _index_of(self, output: int) -> int:
         block, at = divmod(output, _BLOCK)

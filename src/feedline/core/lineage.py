@@ -104,6 +104,21 @@ NOWHERE = Lineage()
 _LOST = NOWHERE, 0, 0, None
 
 
+class OneOutput:
+    """Gives the origins for a trace whose number is not that of its output in the lineage's stream."""
+
+    __slots__ = ("_lineage", "_output")
+
+    def __init__(self, lineage: Lineage, output: int) -> None:
+        self._lineage, self._output = lineage, output
+
+    def made_of(self, numbers: Sequence[int]) -> list[MadeOf]:
+        return self._lineage.made_of([self._output])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 def from_inputs(items: Sequence[tuple[Lineage, int]]) -> list[MadeOf]:
     """What some outputs of several streams were made of. Each stream is asked once."""
     if len(items) == 1:
@@ -220,8 +235,9 @@ class Batches(Lineage):
 class Rounds(Lineage):
     """For a stage that reads one item of each input in a round.
 
-    An output is a whole round, as for `zip`. With `given` it is one item of a round, as for `mux`, and `given` says how
-    many of a round had been given at the mark. Make it right after opening the inputs.
+    An output is a whole round, as for `zip`, less the inputs that have ended. With `given` it is one item of a round,
+    as for `mux`, and `given` says how many of a round had been given at the mark. Make it right after opening the
+    inputs.
     """
 
     logs = True
@@ -237,8 +253,13 @@ class Rounds(Lineage):
     def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
         if self._width == 1:
             rounds = [output - self._first for output in outputs]
-            sides = [source.made_of([self._starts[source] + at for at in rounds]) for source in self._inputs]
-            return [list(parts) for parts in zip(*sides, strict=True)]
+            parts: list[list[MadeOf]] = [[] for _ in rounds]
+            for source in self._inputs:
+                start, end = self._starts[source], source.count()
+                reached = {row: start + at for row, at in enumerate(rounds) if start + at < end}
+                for row, part in zip(reached, source.made_of([*reached.values()]), strict=True):
+                    parts[row].append(part)
+            return [*parts]
         turns = (divmod(output - self._first, self._width) for output in outputs)
         return from_inputs([(self._inputs[turn], self._starts[self._inputs[turn]] + at) for at, turn in turns])
 
@@ -334,9 +355,9 @@ class OutputLog(Lineage, Generic[T]):
 
     logs = True
 
-    def __init__(self, stream: Stream, oldest: Callable[[], int]) -> None:
+    def __init__(self, stream: Stream | None, oldest: Callable[[], int]) -> None:
         super().__init__()
-        self._input, self._oldest = self.reads(stream), oldest
+        self.input, self._oldest = NOWHERE if stream is None else self.reads(stream), oldest
         self._log: tuple[int, list[T]] = (0, [])
         self._cut_at = SPARE
 
@@ -350,6 +371,12 @@ class OutputLog(Lineage, Generic[T]):
         entries.append(entry)
         if len(entries) > self._cut_at:
             self._cut()
+
+    def appender(self) -> Callable[[T], None]:
+        """A faster `append`, which is good for the next few hundred outputs."""
+        if len(self._log[1]) > self._cut_at:
+            self._cut()
+        return self._log[1].append
 
     def _cut(self) -> None:
         first, entries = self._log
@@ -394,7 +421,7 @@ class Order(OutputLog[int]):
         self._log[1].extend(indices)
 
     def _from_entries(self, entries: list[int]) -> list[MadeOf]:
-        return self._input.made_of(entries)
+        return self.input.made_of(entries)
 
     def needs(self, source: Lineage) -> int:
         return min(self._oldest(), min(self._wanted_entries(), default=sys.maxsize))
@@ -404,7 +431,7 @@ class Groups(OutputLog[Sequence[int]]):
     """For a stage that gathers held items into lists. An entry is the inputs' numbers."""
 
     def _from_entries(self, entries: list[Sequence[int]]) -> list[MadeOf]:
-        return [*in_groups(self._input, entries)]
+        return [*in_groups(self.input, entries)]
 
     def needs(self, source: Lineage) -> int:
         return min(self._oldest(), min(map(min, self._wanted_entries()), default=sys.maxsize))
@@ -415,7 +442,7 @@ class Segments(OutputLog[tuple[Sequence[int], Sequence[int], int]]):
 
     def _from_entries(self, entries: list[tuple[Sequence[int], Sequence[int], int]]) -> list[MadeOf]:
         indices, lengths, tokens = zip(*entries, strict=True) if entries else ((), (), ())
-        return [*zip(in_groups(self._input, indices), lengths, tokens, strict=True)]
+        return [*zip(in_groups(self.input, indices), lengths, tokens, strict=True)]
 
     def needs(self, source: Lineage) -> int:
         return min(self._oldest(), min(map(min, map(_FIRST, self._wanted_entries())), default=sys.maxsize))
@@ -425,7 +452,7 @@ class Thinned(OutputLog[tuple[int, "list[int] | None"]]):
     """For a stage that takes members out of batches. An entry is a batch's number, and those it kept if not all."""
 
     def _from_entries(self, entries: list[tuple[int, list[int] | None]]) -> list[MadeOf]:
-        batches = zip(self._input.made_of([*map(_FIRST, entries)]), entries, strict=True)
+        batches = zip(self.input.made_of([*map(_FIRST, entries)]), entries, strict=True)
         return [batch if kept is None else members_of(batch, kept) for batch, (_, kept) in batches]
 
     def needs(self, source: Lineage) -> int:

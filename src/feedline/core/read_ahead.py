@@ -35,13 +35,21 @@ class ReadAheadChunk:
     """Up to `n` items of a stream, with all that the consumer must meet in its turn: effects, an error, the end.
 
     `demanded` says that the consumer is waiting for the first of them. The chunk ends early at the item that takes
-    `nbytes` to `max_bytes`, and within a few items after `max_seconds`.
+    `nbytes` to `max_bytes`, and within a few items after `max_seconds`. With `exact` it takes the position after
+    each item, and otherwise only the last, unless the run needs them all.
     """
 
     __slots__ = ("after", "at_end", "congested", "effects", "ended", "error", "items", "nbytes", "positions", "traces")
 
     def __init__(
-        self, stream: Stream, n: int, *, demanded: bool, max_bytes: int | None = None, max_seconds: float | None = None
+        self,
+        stream: Stream,
+        n: int,
+        *,
+        demanded: bool,
+        exact: bool = False,
+        max_bytes: int | None = None,
+        max_seconds: float | None = None,
     ) -> None:
         self.items: list[Any] = []
         self.nbytes = 0
@@ -55,19 +63,20 @@ class ReadAheadChunk:
         self.at_end: Position | None = None
         """The position once the stream has ended, which holds only after the consumer has met the end."""
         self.positions: list[Position] = []
-        """The position after each item, where the run needs exact ones."""
+        """The position after each item, where exact ones are needed."""
         traces: list[Trace] = []
         self.traces: Sequence[Trace] = traces
         """The trace after each item, and one more if the stream ended."""
         lineage, start = stream.lineage, stream.count()
-        recalled = lineage.recalls and n >= _FEWEST_RECALLED and not stream.ctx.run.marks_every_item
+        exact = (exact or stream.ctx.run.marks_every_item) and n > 1
+        recalled = lineage.recalls and n >= _FEWEST_RECALLED and not exact
         kept_from, lineage.kept_from = lineage.kept_from, min(lineage.kept_from, start)
         outer = reading.effects, reading.ahead, reading.congested
         effects = _EffectsByItem(self.items, self.effects)
         reading.effects, reading.ahead, reading.congested = effects, not demanded, False
         try:
             try:
-                self._read(stream, n, None if recalled else traces, max_bytes, max_seconds)
+                self._read(stream, n, None if recalled else traces, exact, max_bytes, max_seconds)
             finally:
                 if recalled:
                     self.traces = lineage.traces(start, start + len(self.items))
@@ -86,11 +95,12 @@ class ReadAheadChunk:
         stream: Stream,
         n: int,
         traces: list[Trace] | None,
+        exact: bool,
         max_bytes: int | None,
         max_seconds: float | None,
     ) -> None:
         """Read in steps, the first of one item, and look at the limits between them."""
-        items, state, exact = self.items, reading, stream.ctx.run.marks_every_item and n > 1
+        items, state = self.items, reading
         limited = max_bytes is not None or max_seconds is not None
         deadline = None if max_seconds is None else perf_counter() + max_seconds
         step = 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any, NamedTuple, Protocol, TypeAlias, overload
 
@@ -42,6 +42,8 @@ class Summed(NamedTuple):
 
     A row of `pack` can end anywhere in a document. A replay with a slightly different tokenizer often arrives at the
     same document, so the numbers in the trace agree, although the rows hold other tokens.
+
+    A stage with several such inputs adds up those of all, since its last item may come from one that has not changed.
     """
 
     before: Trace | Summed | None
@@ -125,6 +127,10 @@ def checksum_in(trace: Trace) -> int | None:
         else:
             before = before[1]
     return total
+
+
+def plus_checksums(total: int, traces: Iterable[Trace]) -> int:
+    return sum((checksum_in(trace) or 0 for trace in traces), total) % MODULUS
 
 
 def replay_check(trace: Trace) -> list[int | str]:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn, TypeVar
 
 from feedline.core.context import Context
 from feedline.core.errors import StateError
+from feedline.core.lineage import Picks
 from feedline.core.run_state import RunState
 from feedline.core.stage import WHOLE, Length, Share, Stage, Trait, walk
 from feedline.core.stream import Cursor
@@ -31,6 +32,7 @@ from feedline.run.lanes import ALONE
 from feedline.stages.branching.branches import Branch
 from feedline.stages.branching.fork_buffer import ForkBuffer
 from feedline.stages.branching.junction import Junction
+from feedline.stages.branching.queues import BranchQueue
 
 T = TypeVar("T")
 
@@ -155,8 +157,8 @@ class _SharedPass:
                     reading.left[branch] = reading.fork_buffer.exhausted(reading.readers[branch])
                     reading.fork_buffer.leave(reading.readers[branch])
 
-    def take(self, branch: int) -> tuple[Any, Trace]:
-        """A branch's next item, or `_END`. If a restart breaks the read off, it goes on in the new reading."""
+    def take(self, branch: int) -> tuple[Any, BranchQueue]:
+        """A branch's next item, or `_END`, and its queue. A read that a restart breaks off goes on in the new one."""
         while True:
             with self._lock:
                 reading = self._reading
@@ -165,7 +167,7 @@ class _SharedPass:
             reader = reading.readers[branch]
             try:
                 with reading.locks[branch]:
-                    return next(reading.fork_buffer.items(reader), _END), reader.trace()
+                    return next(reading.fork_buffer.items(reader), _END), reader
             except Exception:
                 if reading is self._reading:
                     raise
@@ -198,13 +200,17 @@ class _FromSharedPass(Stage):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         trace: Trace = (-1, None, None)
+        picks = Picks()
 
         def items() -> Iterator[Any]:
             nonlocal trace
             while True:
-                item, trace = self.shared.take(self.index)
+                item, reader = self.shared.take(self.index)
+                trace = reader.trace()
                 if item is _END:
                     return
+                reader.lineage.consumer = picks
+                picks.add((reader.lineage, reader.lineage.count() - 1, 0, None))
                 yield item
 
-        return Cursor(items(), trace=lambda: trace)
+        return Cursor(items(), trace=lambda: trace, lineage=picks)

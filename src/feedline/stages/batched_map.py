@@ -14,6 +14,7 @@ from feedline.core import events
 from feedline.core.context import Context
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
+from feedline.core.stage import Trait, anywhere
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace, blame, locate
 from feedline.stages.maps import Map, Stopped
@@ -58,6 +59,7 @@ class _Calls:
         self._results: list[Any] | None = None
         self._given = 0
         self._size = 1
+        self._exact = anywhere(Trait.COUNTS_IN_MARK, stage.source)
 
     def position(self) -> Position:
         if self._chunk is None or self._before is None:
@@ -72,7 +74,12 @@ class _Calls:
         size = self._size if stream.ctx.run.replay.allows_read_ahead else 1
         self._before, self._given = stream.position(), 0
         self._chunk = chunk = ReadAheadChunk(
-            stream, size, demanded=events.demanded(), max_bytes=_MOST_BYTES, max_seconds=_MOST_SECONDS
+            stream,
+            size,
+            demanded=events.demanded(),
+            exact=self._exact,
+            max_bytes=_MOST_BYTES,
+            max_seconds=_MOST_SECONDS,
         )
         self._size = 1 if chunk.congested else min(2 * size, _MOST_ITEMS)
         try:

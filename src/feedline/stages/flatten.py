@@ -10,9 +10,10 @@ from typing import Any
 from feedline.core.context import Context
 from feedline.core.errors import DataError
 from feedline.core.lineage import Picks
-from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary
+from feedline.core.marks import Deferred
+from feedline.core.stage import ENDLESS, WHOLE, Length, Share, Splitter, Stage, Trait, Unary, anywhere
 from feedline.core.stream import Cursor, drain, fused
-from feedline.core.traces import Trace, blame, locate
+from feedline.core.traces import Trace, astray, blame, locate, replay_check
 from feedline.stages.maps import Dropping, Map
 
 BALANCED = 100
@@ -102,15 +103,19 @@ class _Flat:
         self._anchor: Any = None
         self._anchor_wanted = True
         self.lineage = Picks()
+        self._regrouped = anywhere(Trait.GROUPS_BY_CONTENT, stage.source)
+        """Whether other functions would put other records into the input item with the same number."""
         if self._given:
-            ctx.on_restore(self._restore)
+            ctx.on_restore(lambda: self._restore(mark.get("trace")))
 
-    def _restore(self) -> None:
+    def _restore(self, expected: list[int | str] | None) -> None:
         self._anchor = self._input.position()
         for parts in islice(self._stage.groups(self._input.items), 1):
             self._rest = fused(parts)
         if self._rest is None or drain(self._rest, self._given) < self._given:
             raise self._ctx.diverged(f"an item that had given {self._given:,} parts now gives fewer")
+        if how := astray(self._input.trace(), expected):
+            raise self._ctx.diverged(f"the replay of its input {how}")
 
     def items(self) -> Iterator[Any]:
         stream, exact, by_member = self._input, self._ctx.run.marks_every_item, self._stage.by_member
@@ -140,7 +145,10 @@ class _Flat:
     def mark(self) -> dict[str, Any]:
         self._anchor_wanted = True
         position = self._anchor.at(self._input.count() - 1) if self._given else self._input.position()
-        return {"input": position, "given": self._given, "earlier": self._earlier}
+        mark = {"input": position, "given": self._given, "earlier": self._earlier}
+        if self._given and self._regrouped:
+            mark["trace"] = Deferred(replay_check, self._input.trace())
+        return mark
 
     def trace(self) -> Trace | None:
         return self._input.trace() if self._given else None

@@ -105,7 +105,7 @@ class _ShuffleOrder(Order):
         super().__init__(backlog.input, backlog.held_from)
         self._backlog = backlog
         self._length = (spec.buffer_size or 0) if spec is not None and spec.max_bytes is None else 0
-        self.recalls = bool(self._length) and self._input.recalls
+        self.recalls = bool(self._length) and self.input.recalls
         self._ahead = 0
         """How far the number of the input that was read last for an output is above the output's."""
 
@@ -115,7 +115,7 @@ class _ShuffleOrder(Order):
 
     def traces(self, start: int, stop: int) -> Traces:
         first, last = start + self._ahead, min(stop + self._ahead, self._backlog.read)
-        return Traces(range(start, stop), self._input.traces(first, last) if first < last else (), self)
+        return Traces(range(start, stop), self.input.traces(first, last) if first < last else (), self)
 
 
 class _Slide:

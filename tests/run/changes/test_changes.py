@@ -137,6 +137,59 @@ def test_a_tokenizer_that_hardly_differs_loses_no_token_of_the_rows_that_were_he
         assert tokens >= {1000 * n + at + 1 for n in whole for at in range(min(old[n], new[n]))}
 
 
+def three(rows, **options):
+    return fl.mix(
+        {name: rows(range(start, start + 20)) for name, start in zip("abc", (0, 20, 40), strict=True)}, **options
+    )
+
+
+def padded(pipe):
+    return pipe.concat(fl.items([[]] * 200))
+
+
+PASSING_OVER_ROWS = {
+    "mix": three,
+    "mix by size": partial(three, by=len),
+    "mix, batch": lambda rows: three(rows).batch(2).map(flat),
+    "mix, threads": lambda rows: three(rows).threadpool_map(list, max_workers=2),
+    "mix, shuffle": lambda rows: three(rows).shuffle(buffer_size=3),
+    "mix, pack": lambda rows: three(rows).pack(50).map(tokens_in),
+    "mix, flatmap": lambda rows: three(rows).flatmap(lambda row: [row[:3], row[3:]]),
+    "unbatch": lambda rows: rows(range(60)).batch(2).unbatch(),
+    "mux_longest": lambda rows: rows(range(30)).mux_longest(rows(range(30, 60))),
+    "mux": lambda rows: padded(rows(range(30))).mux(padded(rows(range(30, 60)))),
+    "zip": lambda rows: padded(rows(range(30))).zip(padded(rows(range(30, 60)))).map(flat),
+    "zip_longest": lambda rows: rows(range(30)).zip_longest(rows(range(30, 60)), fill_value=[]).map(flat),
+    "fork": lambda rows: fl.Pipe.zip(*rows(range(60)).fork(2)).map(flat),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*padding")
+@pytest.mark.parametrize("name", PASSING_OVER_ROWS)
+def test_another_tokenizer_for_some_records_loses_no_token_where_a_position_passes_over_rows(name, monkeypatch):
+    """A state from another thread is an earlier mark and a number of items, of which only the last has a trace."""
+    monkeypatch.setattr("feedline.run.driver._MARK_SECONDS", 1e6)
+
+    def rows(lengths, numbers):
+        return rows_of(lengths, numbers, split=(seed + numbers[0]) % 3 == 0)
+
+    for seed in range(60):
+        rng = random.Random(seed)
+        old, part = [rng.randint(5, 55) for _ in range(60)], rng.choice([range(20), range(40, 60), range(60)])
+        new = [max(1, length + rng.randint(-6, 6) * (n in part)) for n, length in enumerate(old)]
+        before, after = (PASSING_OVER_ROWS[name](partial(rows, lengths)) for lengths in (old, new))
+        with fl.Loader(before) as loader, ThreadPoolExecutor(1) as thread:
+            seen = list(islice(run := iter(loader), rng.randint(1, 12)))
+            state = thread.submit(loader.state_dict).result()
+            assert list(changed(before, state)) == list(run)
+        try:
+            tokens = set(flat([*seen, *changed(after, state)]))
+        except fl.StateError:
+            assert not name.startswith(("mix", "unbatch")), "Only a stage that cannot give items back may refuse."
+        else:
+            assert tokens >= {1000 * n + at + 1 for n in range(60) for at in range(min(old[n], new[n]))}, seed
+
+
 def test_without_the_option_other_rows_that_end_in_the_same_document_are_an_error():
     before, after = (rows_of([first, 500], range(2), True).shuffle(buffer_size=6) for first in (20, 21))
     loader = fl.Loader(after)

@@ -190,7 +190,12 @@ def test_no_record_is_lost_and_repeats_are_announced(seed, folder):
         if state["epoch"]:
             return  # The data has run out before the change.
         plans.append(changed(plans[-1], rng))
-        loaders = job(plans[-1].pipe(folder), rng.randint(1, 3), state, True, prefetch=rng.choice([0, 0, 2]))
+        try:
+            loaders = job(plans[-1].pipe(folder), rng.randint(1, 3), state, True, prefetch=rng.choice([0, 0, 2]))
+        except fl.StateError as error:
+            if "cannot take its part of the new files" in str(error):
+                return  # The data has run out in one lane.
+            raise
 
     # From the change on, the run resumes exactly, with no option and on any world size.
     pipe, state = plans[-1].pipe(folder), merged(loaders)

@@ -286,7 +286,7 @@ def test_a_repeat_for_padding_has_the_origins_of_what_is_repeated():
 def test_a_replay_leaves_the_pass_alone(paths, caplog):
     judged = []
     pipe = fl.read_jsonl(paths).map(fail_on_fifths, on_error=judged.append).map(lambda record: random.random())
-    pipe = pipe.zip(fl.items(memory(200)))
+    pipe = pipe.zip(fl.items(memory(200))).apply(iter)
 
     def read(asking):
         random.seed(0), judged.clear(), caplog.clear()
@@ -371,6 +371,40 @@ def test_an_error_names_the_place_of_its_own_record(name, how, paths):
     assert f"{paths[1]}, line 22" in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("last", [lambda p: p.shuffle(300), lambda p: p.batch(2)], ids=["shuffle", "batch"])
+@pytest.mark.parametrize("name", ["fork", "demux", "unzip", "zip_longest", "zip_with_iter", "indexed concat"])
+def test_an_error_names_its_record_behind_branches_and_joins(name, last, indexed, tmp_path):
+    paths = write(tmp_path, 900)
+    records = fl.read_jsonl(paths, indexed=indexed)
+    pipe = last(STAGES[name](records if indexed or name == "zip_with_iter" else records.shuffle(100)))
+    if name == "demux":  # It holds one class until the other has ended.
+        pipe = last(fl.Pipe.mux_longest(*records.shuffle(100).demux(2, lambda record: record["n"] % 2)))
+    with pytest.raises(ValueError, match="this one") as caught:
+        list(pipe.map(fail_on_one))
+    assert f"{paths[1]}, {'record 20' if indexed else 'line 22'}" in caught.value.__notes__[0]
+
+
+def test_an_error_names_its_record_in_a_branch_that_is_iterated_apart(paths):
+    first, second = fl.read_jsonl(paths).shuffle(9).fork(2)
+    assert len(list(first)) == 120
+    with pytest.raises(ValueError, match="this one") as caught:
+        list(second.shuffle(30).map(fail_on_one))
+    assert f"({paths[1]}, line 22)" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("name", ["fork", "unzip", "zip_longest", "zip_with_iter", "indexed concat"])
+def test_branches_and_joins_answer_without_a_replay_and_keep_short_logs(name, monkeypatch):
+    monkeypatch.setattr(OriginFinder, "_replayed", None)
+    records = fl.items(memory(20_000))
+    pipe = STAGES[name](records if name == "indexed concat" else records.shuffle(40)).shuffle(500)
+    loader = fl.Loader(pipe)
+    for step, item in enumerate(islice(run := iter(loader), 19_000)):
+        if step % 331 == 0:
+            assert places(loader.origins()) == records_in(item)
+    assert not origins_in(*run.driver.lineage.made_of([0]))[-1].exact
+
+
 @pytest.mark.parametrize("stage", [lambda p: p.map_each(fail_on_one), lambda p: p.unbatch().map(fail_on_one)])
 def test_an_error_on_a_member_of_a_batch_names_that_record_alone(stage, paths):
     with pytest.raises(ValueError, match="this one") as caught:
@@ -386,9 +420,9 @@ def test_the_parts_of_a_batch_that_a_map_may_have_sorted_have_all_its_origins():
 
 def test_a_replay_leaves_out_the_maps_that_no_later_stage_depends_on():
     calls = []
-    loader = fl.Loader(fl.items(memory(12)).zip_longest(fl.items("ab")).map(calls.append).shuffle(3).batch(2), lanes=2)
+    loader = fl.Loader(fl.items(memory(12)).apply(iter).map(calls.append).shuffle(3).batch(2), lanes=2)
     found = [origin.index for _ in loader for origin in loader.origins()]
-    assert (sorted(found), len(calls)) == (sorted([*range(12), 0, 1]), 12)
+    assert (sorted(found), len(calls)) == ([*range(12)], 12)
 
 
 @pytest.mark.parametrize("lanes", [1, 2])
@@ -411,10 +445,10 @@ def test_origins_after_a_run_has_been_changed(lanes, paths):
 
 def test_a_replay_knows_the_skips_of_a_long_pass():
     pipe = fl.items(range(4000)).map(lambda n: n // (n % 3 > 0), on_error="skip", max_skips=None).shuffle(50).batch(64)
-    loader = fl.Loader(pipe.zip_longest(fl.items([])))
-    for step, (batch, _) in enumerate(loader):
+    loader = fl.Loader(pipe.apply(iter))
+    for step, batch in enumerate(loader):
         if step % 9 == 0:
-            assert places(loader.origins()) == [(None, n) for n in batch]
+            assert [origin.index for origin in loader.origins()] == batch
 
 
 def write_tar(path, rows):

@@ -100,6 +100,26 @@ def test_the_counts_after_each_batch_are_the_same_when_workers_run_the_lanes():
     assert counts(1) == counts(0)
 
 
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda pipe, f: f(pipe).batch(4).header(250),
+        lambda pipe, f: f(pipe).header(1000).batch(4),
+        lambda pipe, f: f(pipe.cycle()).batch(4).header(250),
+        lambda pipe, f: f(pipe.filter(bool, inline=True).batch(4)).header(250),
+    ],
+    ids=["batch", "header", "cycle", "filter"],
+)
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)], ids=["threads", "processes"])
+def test_the_counts_after_each_batch_are_exact_when_a_pool_runs_a_map_after_the_mix(after, workers):
+    sources = {name: fl.items(range(1, 601)) for name in "xy"}
+    pipe = after(fl.mix(sources), lambda pipe: pipe.map(str) if workers else pipe.threadpool_map(str))
+    with fl.Loader(pipe, workers=workers) as loader:
+        totals = [sum(items for items, _, _ in counts(loader).values()) for _ in loader]
+        assert totals == list(range(4, 1001, 4))
+        assert sum(items for items, _, _ in counts(loader).values()) == 1000
+
+
 def test_a_cycled_mix_within_a_mix_is_counted_up_to_the_last_item(monkeypatch):
     monkeypatch.setattr("feedline.stages.merging.mix_sources._SECONDS_PER_POSITION", 3600)
     inner = fl.mix({"x": fl.items(range(3)), "y": fl.items(range(3))}, {"x": 1, "y": 1}, stop="all_exhausted")

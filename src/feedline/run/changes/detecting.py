@@ -60,7 +60,9 @@ def _suspect_where_it_fails(saved: Saved, trials: Trials) -> bool:
             if not isinstance(error, StateError) and not saved.starts_afresh:
                 raise
             _blame(suspects)
-        # Its own check has not been passed, so a later function may have changed as well.
+        # Its own check has not been passed, so a later function may have changed as well, or that of another input.
+        if saved.own_position["skip"] or saved.pair.rewinds_by("holding") or saved.pair.rewinds_by("flatten"):
+            _blame(_packs(saved))
         _blame([saved] if shaped_by_functions(saved.pair) else [])
         return True
 
@@ -68,7 +70,8 @@ def _suspect_where_it_fails(saved: Saved, trials: Trials) -> bool:
 def _suspects(failed: Saved) -> Iterator[Saved]:
     """The stages that can have sent a replay astray.
 
-    One with a backlog has checked its own input as far as its mark. What it reads later shows only in checksums.
+    One with a backlog has checked its own input as far as its mark. What it reads later shows only in checksums,
+    and in the logs of filters, if they have any.
     """
     if shaped_by_functions(failed.pair):
         yield failed
@@ -77,7 +80,12 @@ def _suspects(failed: Saved) -> Iterator[Saved]:
             yield from _suspects(saved)
         else:
             yield from [saved] * shaped_by_functions(saved.pair)
-            yield from (each for each in saved.walk() if Trait.CHECKSUMS in each.pair.stage.traits)
+            yield from _packs(saved)
+            yield from (each for each in saved.walk() if each.unchecked)
+
+
+def _packs(top: Saved) -> list[Saved]:
+    return [saved for saved in top.walk() if Trait.CHECKSUMS in saved.pair.stage.traits]
 
 
 def _blame(suspects: Sequence[Saved]) -> None:

@@ -47,13 +47,13 @@ KINDS = {
     "header": Kind("header"),
     "skip": Kind("skip"),
     "split": Kind("split"),
-    "filter": Kind("dropping", optional=True),
+    "filter": Kind("dropping", afresh={"dropped": None}, optional=True),
     "on_error": Kind("dropping", (), ("input",), _NO_SKIPS, optional=True),
     "on_member_error": Kind("dropping", (), ("input",), _NO_SKIPS),
     "random_split": Kind("dropping"),
     "flatten": Kind("flatten", (), ("input",)),
     "shuffle": Kind("holding", BUFFER, _BACKLOG, {"scale": 0}),
-    "pack": Kind("holding", ("length", "split", "too_long", *BUFFER), _BACKLOG, {"used": 0}),
+    "pack": Kind("holding", ("length", "split", "too_long", *BUFFER), _BACKLOG, {"used": 0, "rows": 0}),
     "groupby": Kind("holding", BUFFER, ("input",)),
     "bucket_by": Kind("holding", ("batch_size", "drop_last", "aligned", *BUFFER), _BACKLOG, {"given": 0}),
     "bucketbatch": Kind(
@@ -112,4 +112,4 @@ def fresh_mark(kind: Kind, position: Any) -> Any:
         count, held = position["count"], pack_indices((), 0)
         backlog = {"input": position, "read": count, "oldest": count, "ended": False, "held": held, "trace": None}
         return {"backlog": backlog, **kind.afresh} if kind.input_at == _BACKLOG else backlog
-    return {"input": position, **copy.deepcopy(dict(kind.afresh))} if kind.input_at else position
+    return {"input": position, **copy.deepcopy(dict(kind.afresh))} if kind.input_at or kind.afresh else position

@@ -115,7 +115,7 @@ class _Change:
         }
         for top in tops.values():
             find_changed_functions(top, trials)
-        if self._state["feedline"] == 1:
+        if self._state["feedline"] == 1 or any(saved.unchecked for top in tops.values() for saved in top.walk()):
             share_suspicions(tops.values())
             _warn_of_unchecked(tops.values())
         self._align_splits(tops)
@@ -215,9 +215,9 @@ def _warn_of_unchecked(tops: Iterable[Saved]) -> None:
     seeming = [saved for top in tops for saved in top.walk() if shaped_by_functions(saved.pair) and not saved.differs]
     if labels := ", ".join(dict.fromkeys(saved.pair.stage.label for saved in seeming)):
         log.warning(
-            "This state is of format 1, which cannot always show a changed filter or tokenizer. It goes on as if %s "
-            "did what it did before. If that is not so, records can be lost: first load the state into the old "
-            "pipeline, read until its buffers have turned over, and save again.",
+            "This position was saved in format 1, which cannot always show a changed filter or tokenizer. It goes on "
+            "as if %s did what it did before. If that is not so, records can be lost: first resume the old pipeline, "
+            "take one step from each lane, and save again.",
             labels,
         )
 

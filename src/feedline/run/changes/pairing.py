@@ -115,6 +115,18 @@ class Saved:
     def mark(self) -> Any:
         return self.own_position["mark"]
 
+    @property
+    def unchecked(self) -> bool:
+        """Whether its mark is of format 1, and lacks a filter's log or the checksum of `pack`.
+
+        A state of a later format has such marks if it was merged from old ones, or saved before the lane had moved.
+        """
+        if self.pair.old is None or self.mark is None:
+            return False
+        if self.pair.is_filter:
+            return not _has_log(self)
+        return Trait.CHECKSUMS in self.pair.stage.traits and "rows" not in self.mark
+
     def walk(self) -> Iterator[Saved]:
         """Inputs first."""
         for saved in filter(None, self.inputs):

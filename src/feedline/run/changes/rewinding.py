@@ -85,7 +85,8 @@ class Rewinder:
     def finish(self) -> None:
         """Rewind what comes before a split, once all lanes have said what is gone. They all get the same position."""
         for lanes in self._splits.values():
-            sources = sorted((source for source, _, _ in lanes), key=lambda source: source.position["count"])
+            by_progress = sorted(lanes, key=lambda lane: (lane[0].position["count"], max(lane[1], default=0)))
+            sources = [source for source, _, _ in by_progress]
             start = sources[0].position["count"]
             gone = self._dealt(lanes, start).union(*(own for _, own, _ in lanes))
             # The later the position, the less has to be traced back, and the further its filters' logs reach.

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from feedline.core.lineage import Lineage
+from feedline.core.lineage import Lineage, OneOutput
 from feedline.core.origins import UNKNOWN, MadeOf
 from feedline.core.stage import Stage, walk
 from feedline.core.stream import Stream
@@ -122,19 +122,6 @@ class HostedLineage(Lineage):
                 return received.made_of[output - received.items.start]
         return self._here.made_of([output])[0] if self._here is not None and output < self._here.count() else None
 
-    def last_item(self) -> _Item:
+    def last_item(self) -> OneOutput:
         """For the trace of the last output. A trace from the host has lost the log that its number refers to."""
-        return _Item(self, self.count() - 1)
-
-
-class _Item:
-    __slots__ = ("_lineage", "_output")
-
-    def __init__(self, lineage: Lineage, output: int) -> None:
-        self._lineage, self._output = lineage, output
-
-    def made_of(self, numbers: Sequence[int]) -> list[MadeOf]:
-        return self._lineage.made_of([self._output])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+        return OneOutput(self, self.count() - 1)

@@ -18,9 +18,7 @@ from feedline.core.lineage import SPARE
 from feedline.core.origins import UNKNOWN, Inexact, MadeOf
 from feedline.core.stage import Trait
 from feedline.core.stream import Stream
-
-_SHARED_REACH = 1_000_000
-"""How far back the log of a fork's input is kept, since the branches do not say what they still need."""
+from feedline.stages.branching.lineage import SHARED_REACH
 
 _ONE_INPUT_EACH = Trait.KEEPS_NUMBERS | Trait.ITEMWISE
 _END = object()
@@ -111,7 +109,7 @@ class OriginObserver:
             reader.inputs[stream.ctx] = next(self._opened)
             stream.items = _reporting(stream, stream.items, reader)
         elif parent is not None and parent.stage is not stream.ctx.stage:
-            lineage.reach = _SHARED_REACH
+            lineage.reach = SHARED_REACH  # A branch that has closed no longer says what it needs.
 
 
 def _reporting(stream: Stream, items: Iterator[Any], reader: _Watched) -> Iterator[Any]:

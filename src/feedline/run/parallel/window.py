@@ -16,6 +16,7 @@ from feedline.core.events import demanded
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
+from feedline.core.stage import Trait, anywhere
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 from feedline.run.parallel.chunk_size import CHUNK_BYTES, ChunkSizer
@@ -78,6 +79,7 @@ class _SentChunk(QueuedChunk):
 class Window:
     def __init__(self, stream: Stream, runner: ChunkRunner, placement: Placement) -> None:
         self._input, self._runner = stream, runner
+        self._exact = anywhere(Trait.COUNTS_IN_MARK, stream.ctx.stage)
         self._max_items = placement.scheduled_tasks or sys.maxsize
         self._max_bytes = placement.max_bytes or sys.maxsize
         self._windows: set[Window] = stream.ctx.run.shared.setdefault((placement, Window), set())
@@ -138,6 +140,7 @@ class Window:
                 self._input,
                 size if may_read_ahead else 1,
                 demanded=not chunks and demanded(),
+                exact=self._exact,
                 # Threads are given no copy, and weighing would cost more than their hand-over.
                 max_bytes=min(CHUNK_BYTES, self._max_bytes) if self._runner.pool.remote else None,
             )

@@ -100,9 +100,8 @@ class Branch(Unary):
         ctx.on_restore(fork_buffer.start)
         ctx.on_interrupt(lambda: fork_buffer.interrupt(reader))
         ctx.on_close(lambda: fork_buffer.leave(reader))
-        return Cursor(
-            fork_buffer.items(reader), lambda: fork_buffer.mark(reader) | {"alone": alone}, trace=reader.trace
-        )
+        items = fork_buffer.items(reader)
+        return Cursor(items, lambda: fork_buffer.mark(reader) | {"alone": alone}, None, reader.trace, reader.lineage)
 
 
 def junctions(plan: Stage) -> list[Junction]:

@@ -5,21 +5,24 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from feedline.core.buffers import size_of
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import Effect, reading, report
-from feedline.core.marks import Deferred
+from feedline.core.marks import CheckedPosition, Deferred
 from feedline.core.traces import astray, blame, locate, replay_check
 from feedline.stages.branching.accounting import ForkAccounting
 from feedline.stages.branching.junction import Junction
 from feedline.stages.branching.limit import Limit
+from feedline.stages.branching.lineage import follow_input
 from feedline.stages.branching.queues import ANCHOR, INDEX, ITEM, SIZE, TRACE, BranchQueue, Entry
 from feedline.stages.branching.token_lock import TokenLock
 
 _ANCHOR_EVERY = 128
+_NOW_AND_THEN = (False,) * 255 + (True,)
 _CLOSED = "The run was closed while it was being read."
 
 
@@ -98,6 +101,7 @@ class ForkBuffer:
             return
         self._opener = None
         self._set_readers(self._readers)
+        follow_input(self._input, lambda: [reader.lineage for reader in self._readers])
         for restore in self._restores:
             restore()
         self._first = self._anchor = self._input.position()
@@ -129,7 +133,10 @@ class ForkBuffer:
         source, trace, state, weighs = self._input.items, self._input.trace, reading, self._weighs
         owners: Sequence[BranchQueue]
         lock, unlock = self._input_lock.take, self._input_lock.give
-        while True:
+        log = reader.lineage.appender()
+        for renew_log in cycle(_NOW_AND_THEN):
+            if renew_log:
+                log = reader.lineage.appender()
             if state.effects is not None and self._accounting is None:
                 self._start_accounting()
             while not waiting:
@@ -162,6 +169,7 @@ class ForkBuffer:
                 finally:
                     unlock(None)
             reader.last = entry = waiting.popleft()
+            log(entry[INDEX])
             if weighs:
                 reader.bytes_taken += entry[SIZE]
             if self._accounting is not None:
@@ -259,8 +267,10 @@ class ForkBuffer:
         index, trace, anchor, *_ = reached
         if reader.waiting and (head := reader.waiting[0])[INDEX] <= index:
             position = head[ANCHOR].at(head[INDEX])
-        else:
-            position = anchor.at(max(index + 1, reader.start))
+        elif reader.start > index + 1:
+            position = anchor.at(reader.start)
+        else:  # A restore need not read the last item again, so its trace is checked on the way here.
+            position = CheckedPosition(anchor.at(index + 1), trace)
         return {"input": position, "read": index + 1, "trace": Deferred(replay_check, trace)}
 
     def _reached(self, reader: BranchQueue) -> Entry | None:

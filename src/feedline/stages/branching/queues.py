@@ -7,6 +7,7 @@ from typing import Any, Final, TypeAlias
 
 from feedline.core.marks import Position
 from feedline.core.traces import Trace
+from feedline.stages.branching.lineage import BranchLineage
 
 Entry: TypeAlias = tuple[int, Trace, Position, int, Any]
 """One item of the input. It is a plain tuple, since a named one would cost more than the rest of a fork does."""
@@ -41,7 +42,7 @@ class Queue:
 class BranchQueue(Queue):
     """The queue of a branch that is open."""
 
-    __slots__ = ("last", "start", "stopped")
+    __slots__ = ("last", "lineage", "start", "stopped")
 
     def __init__(self, branch: int, start: int) -> None:
         super().__init__(branch)
@@ -50,6 +51,7 @@ class BranchQueue(Queue):
         self.last: Entry | None = None
         """The entry that it took last."""
         self.stopped = False
+        self.lineage = BranchLineage(lambda: start if self.last is None else self.last[INDEX] + 1)
 
     def trace(self) -> Trace:
         return (-1, None, None) if self.last is None else self.last[TRACE]

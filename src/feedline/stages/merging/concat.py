@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, chain, islice, pairwise
+from itertools import accumulate, chain, filterfalse, islice, pairwise
 from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.indices import Indices, Within
-from feedline.core.lineage import Picks
+from feedline.core.lineage import NOWHERE, SPARE, Lineage, OneOutput, Picks, SpanLog, from_inputs
+from feedline.core.origins import MadeOf
 from feedline.core.stage import WHOLE, Length, Share, Stage, Trait
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
@@ -104,7 +105,8 @@ class Gather(Merge):
         order = ctx.open(self.indices, None if mark is None else mark["indices"])
         positions = [None] * len(self.sources) if mark is None else mark["inputs"]
         streams = [ctx.open(source, at) for source, at in zip(self.sources, positions, strict=True)]
-        turns = map(partial(bisect_right, self.ends), order.items)
+        lineage = _Turns(order, streams)
+        turns = chain.from_iterable(lineage.logging(map(partial(bisect_right, self.ends), order.items)))
 
         def skip(n: int) -> int:
             return sum(streams[turn].skip(count) for turn, count in Counter(islice(turns, n)).items())
@@ -113,5 +115,45 @@ class Gather(Merge):
             map(next, map([stream.items for stream in streams].__getitem__, turns)),
             lambda: {"indices": order.position(), "inputs": [stream.position() for stream in streams]},
             skip,
-            order.trace,
+            lambda: (order.trace()[0], None, OneOutput(lineage, order.count() - 1)),
+            lineage,
         )
+
+
+class _Turns(SpanLog[tuple[list[int], list[int]]]):
+    """The lineage of a `Gather`. An entry has the inputs' counts, and then the input of each of some outputs."""
+
+    def __init__(self, order: Stream, streams: Sequence[Stream]) -> None:
+        super().__init__(spare=4)
+        self._order, self._inputs = order, [self.reads(stream) for stream in streams]
+
+    def begin(self, count: Callable[[], int]) -> None:
+        super().begin(self._order.count)  # The stream's own count moves only after a skip.
+
+    def logging(self, turns: Iterator[int]) -> Iterator[Iterator[int]]:
+        """The same turns, in runs that log them at the speed of built-in iterators."""
+        counts = [source.count() for source in self._inputs]
+        while True:
+            taken: list[int] = []
+            self.add((counts, taken))
+            yield filterfalse(taken.append, islice(turns, SPARE))
+            if len(taken) < SPARE:
+                return
+            counts = counts.copy()
+            for turn, count in Counter(taken).items():
+                counts[turn] += count
+
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        return from_inputs([*map(self._input_of, outputs)])
+
+    def _input_of(self, output: int) -> tuple[Lineage, int]:
+        firsts, entries = self._log
+        if (at := bisect_right(firsts, output) - 1) < 0:
+            return NOWHERE, 0
+        (counts, taken), since = entries[at], output - firsts[at]
+        return self._inputs[turn := taken[since]], counts[turn] + taken[:since].count(turn)
+
+    def needs(self, source: Lineage) -> int:
+        wanted = self.wanted()
+        firsts, entries = self._log
+        return entries[max(0, bisect_right(firsts, wanted) - 1)][0][self._inputs.index(source)] if entries else 0

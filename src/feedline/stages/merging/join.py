@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from feedline.core.backlog import Backlog
 from feedline.core.buffers import BufferSpec, limits
 from feedline.core.context import Context
 from feedline.core.errors import DataError
+from feedline.core.lineage import Lineage, Order
+from feedline.core.origins import MadeOf
 from feedline.core.stage import Length, Share, Trait, anywhere, function_name
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import blame, locate
@@ -57,12 +59,30 @@ class Join(Merge):
         def take_mark() -> dict[str, Any]:
             return {"input": left.position(), "ref": ref.mark(), "matched": matched.mark()}
 
-        return Cursor(_Matching(self, left, ref, matched).items(), take_mark, trace=left.trace)
+        lineage = _Pairs(left, ref, 0 if mark is None else int(mark["input"]["count"]) - ctx.start)
+        return Cursor(_Matching(self, left, ref, matched).items(lineage), take_mark, trace=left.trace, lineage=lineage)
 
     def _window(self) -> int | None:
         """How far apart two uses of a key must be not to count as a repeat. Under a `cycle` keys rightly come again."""
         size = self.buffer.buffer_size or (10_000 if self.buffer.max_bytes else None)
         return size if size is None or anywhere(Trait.REOPENS, self) else max(size, REMEMBERED_KEYS)
+
+
+class _Pairs(Order):
+    """Output `k` is the item `k + offset` of the left side, and the item of ref that is logged for it."""
+
+    def __init__(self, left: Stream, ref: Backlog, offset: int) -> None:
+        super().__init__(ref.input, ref.held_from)
+        self._left, self._offset = self.reads(left), offset
+
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        lefts = self._left.made_of([output + self._offset for output in outputs])
+        if (matches := self._entries_of(outputs)) is None:
+            return super().made_of(outputs)
+        return [[left, match] for left, match in zip(lefts, self.input.made_of(matches), strict=True)]
+
+    def needs(self, source: Lineage) -> int:
+        return self.wanted() + self._offset if source is self._left else super().needs(source)
 
 
 class _Matching:
@@ -77,15 +97,16 @@ class _Matching:
             raise blame(error, self._stage.label, locate(stream.trace(), item))  # noqa: B904 - it is chained
         return key
 
-    def items(self) -> Iterator[Any]:
+    def items(self, lineage: _Pairs) -> Iterator[Any]:
         stage, left, ref, matched = self._stage, self._left, self._ref, self._matched
         self._waiting = {self._key(stage.ref_key_fn, item, ref.input): index for index, item in ref.held.items()}
         for item in left.items:
             key = self._key(stage.key_fn, item, left)
             if key in matched:
                 raise self._repeated(key, "the left side", left)
-            index = self._waiting.pop(key, None)
-            pair = item, ref.release(self._seek(key) if index is None else index)
+            index = self._waiting.pop(key) if key in self._waiting else self._seek(key)
+            pair = item, ref.release(index)
+            lineage.append(index)
             matched.add(key)
             yield (key, pair) if stage.keep_key else pair
 

@@ -17,6 +17,7 @@ from feedline.core.stage import (
     Splitter,
     Stage,
     Trait,
+    anywhere,
     counts_by_content,
     function_name,
     walk,
@@ -113,10 +114,12 @@ class Mix(Merge):
     def _positions(self) -> Positions:
         if junctions(self):  # The branches of a fork have to be restored to one moment.
             return "all"
-        cycled = (stage for cycle in walk(self) if isinstance(cycle, Cycle) for stage in walk(cycle))
-        if any(isinstance(stage, Mix) for stage in cycled):  # A position in an earlier pass lacks this pass's counts.
-            return "moved"
-        return "moved" if any(map(counts_by_content, walk(self))) else "now and then"
+        nested = any(anywhere(Trait.COUNTS_IN_MARK, source) for source in self.sources)
+        return "moved" if nested or any(map(counts_by_content, walk(self))) else "now and then"
+
+    @cached_property
+    def _has_checksums(self) -> bool:
+        return anywhere(Trait.CHECKSUMS, self)
 
     @cached_property
     def _counts_packed_rows(self) -> bool:
@@ -135,7 +138,14 @@ class Mix(Merge):
         specs = list(map(SourceSpec, self.names, self.sources, self.offsets or [0] * len(self.names), self.lengths))
         borrows = self.by is not None and self.stop == "never"
         sources = Sources(
-            ctx, specs, saved, reopens=self.reopens, borrows=borrows, positions=self._positions, watch=watch
+            ctx,
+            specs,
+            saved,
+            reopens=self.reopens,
+            borrows=borrows,
+            positions=self._positions,
+            watch=watch,
+            checksum=int((mark or {}).get("sum", 0)) if self._has_checksums else None,
         )
         common = ctx, sources, changes, self.stop, self.tag
         sampler: Sampler = (

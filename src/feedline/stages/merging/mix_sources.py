@@ -12,6 +12,7 @@ from feedline.core.context import Context
 from feedline.core.marks import Position
 from feedline.core.stage import WHOLE, Stage
 from feedline.core.stream import Stream
+from feedline.core.traces import plus_checksums
 from feedline.stages.cycle import Cycle
 from feedline.stages.merging.counts import Counts, EndedPasses
 from feedline.stages.merging.draw_log import DrawLineage, DrawLog
@@ -93,6 +94,7 @@ class SourcesMark(NamedTuple):
     log: DrawLog
     logged: int
     since: Any
+    checksum: int | None
 
     def spelled_out(self, skip: int) -> dict[str, Any]:
         reading = self.reading
@@ -107,7 +109,7 @@ class SourcesMark(NamedTuple):
             items, sizes = (totals.tolist() for totals in self.log.totals(self.logged + skip))
         counts = reading.counts(items, sizes, self.anchors)
         tally = {"journal": reading.journal, "passes": reading.passes, "since": self.since, "counts": counts}
-        return {"sources": sources, "tally": tally}
+        return {"sources": sources, "tally": tally} | ({} if self.checksum is None else {"sum": self.checksum})
 
 
 class Sources:
@@ -115,6 +117,7 @@ class Sources:
 
     With `reopens`, a source starts again when it ends. With `borrows`, an endless source that ends, because it has no
     record for this lane, is read whole from then on. Every item goes through `watch`, with its source's name.
+    `checksum` is the sum of the checksums of all items so far, if the sources have any.
     """
 
     def __init__(
@@ -127,10 +130,12 @@ class Sources:
         borrows: bool,
         positions: Positions,
         watch: Callable[[str, Any], Any] | None,
+        checksum: int | None,
     ) -> None:
         import numpy as np
 
         self._ctx, self._specs, self._reopens, self._positions, self._watch = ctx, specs, reopens, positions, watch
+        self.checksum = checksum
         self._borrows = borrows and ctx.share != WHOLE and positions != "all"
         self._ended = EndedPasses(ctx)
         names, lengths = [spec.name for spec in specs], [spec.length for spec in specs]
@@ -172,6 +177,20 @@ class Sources:
         source.stream = stream = ctx.open(stage, position, share=share, passes=passes)
         self.lineage.opened(source.index, source.earlier, stream)
         source.items = stream.items if self._watch is None else map(partial(self._watch, source.name), stream.items)
+        if self.checksum is not None:
+            source.items = map(partial(self._add_checksum, stream), source.items)
+
+    def _add_checksum(self, stream: Stream, item: Any = None) -> Any:
+        if self.checksum is not None:
+            self.checksum = plus_checksums(self.checksum, [stream.trace()])
+        return item
+
+    def skip_one(self, source: MixSource) -> bool:
+        """Pass over a source's next item, and return whether it had one."""
+        if source.stream is None or not source.stream.skip(1):
+            return False
+        self._add_checksum(source.stream)
+        return True
 
     def _measure(self, index: int, lanes: int, count: int) -> None:
         """Note the length of the first pass that had items, which were those of so many `lanes`."""
@@ -210,7 +229,8 @@ class Sources:
     def mark(self) -> SourcesMark:
         if self._positions != "now and then" or self._ctx.run.marks_every_item or perf_counter() >= self._anchors_due:
             self._take_anchors()
-        return SourcesMark(self._reading, self._anchors, self.log, len(self.log.sources), self._ended.since)
+        log = self.log
+        return SourcesMark(self._reading, self._anchors, log, len(log.sources), self._ended.since, self.checksum)
 
     def _take_anchors(self) -> None:
         moved, logged = self._moved, self.log.sources

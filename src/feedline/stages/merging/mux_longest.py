@@ -8,9 +8,9 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.lineage import Picks
-from feedline.core.stage import Length, Share, Trait
+from feedline.core.stage import Length, Share, Trait, anywhere
 from feedline.core.stream import Cursor, Stream
-from feedline.core.traces import Trace
+from feedline.core.traces import Summed, Trace, plus_checksums
 from feedline.stages.merging.inputs import Inputs, Merge, total_length
 
 _END = object()
@@ -30,13 +30,16 @@ class MuxLongest(Merge):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         inputs = Inputs(ctx, self.sources, None if mark is None else mark["inputs"], self.shares(ctx.share))
-        ring = _Ring(inputs, -1 if mark is None else int(mark["last"]))
+        checksum = int((mark or {}).get("sum", 0)) if anywhere(Trait.CHECKSUMS, self) else None
+        ring = _Ring(inputs, -1 if mark is None else int(mark["last"]), checksum)
         return Cursor(ring.items(), ring.mark, ring.skip, trace=ring.trace, lineage=ring.picks)
 
 
 class _Ring:
-    def __init__(self, inputs: Inputs, last: int) -> None:
+    def __init__(self, inputs: Inputs, last: int, checksum: int | None) -> None:
         self._inputs = inputs
+        self._checksum = checksum
+        """The sum of the checksums of all items so far, if the inputs have any."""
         self.picks = Picks()
         self.last = last
         """The input whose turn it was last."""
@@ -54,21 +57,27 @@ class _Ring:
         while (stream := self._turn()) is not None:
             if (item := next(stream.items, _END)) is _END:
                 self._inputs.finish(self.last)
-            else:
-                yield item
+                continue
+            if self._checksum is not None:
+                self._checksum = plus_checksums(self._checksum, [stream.trace()])
+            yield item
 
     def skip(self, n: int) -> int:
         done = 0
         while done < n and (stream := self._turn()) is not None:
             if stream.skip(1):
                 done += 1
+                if self._checksum is not None:
+                    self._checksum = plus_checksums(self._checksum, [stream.trace()])
             else:
                 self._inputs.finish(self.last)
         return done
 
     def mark(self) -> dict[str, Any]:
-        return {"inputs": self._inputs.mark(), "last": self.last}
+        mark = {"inputs": self._inputs.mark(), "last": self.last}
+        return mark if self._checksum is None else mark | {"sum": self._checksum}
 
-    def trace(self) -> Trace | None:
+    def trace(self) -> Trace | Summed | None:
         stream = self._inputs.streams[self.last]
-        return None if stream is None else stream.trace()
+        last = None if stream is None else stream.trace()
+        return last if self._checksum is None else Summed(last, self._checksum)

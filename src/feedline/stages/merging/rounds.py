@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -10,9 +10,9 @@ from typing import Any
 from feedline.core.context import Context
 from feedline.core.indices import Indices
 from feedline.core.lineage import Rounds
-from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Trait, pinned
+from feedline.core.stage import ENDLESS, Length, Share, Splitter, Stage, Trait, anywhere, pinned
 from feedline.core.stream import Cursor, Stream, drain, fused
-from feedline.core.traces import Trace
+from feedline.core.traces import OTHER_ROWS, Summed, Trace, plus_checksums
 from feedline.stages.branching.branches import junctions
 from feedline.stages.cycle import surely_endless
 from feedline.stages.flatten import BALANCED
@@ -45,10 +45,18 @@ class _InRounds(Merge):
             lengths.append(length)
         return lengths
 
+    def traced(self, last: Callable[[], Trace | None], streams: Sequence[Stream | None]) -> Callable[[], Any]:
+        """The stage's trace: that of its last item, with the checksums of the whole round if there are any."""
+        return (lambda: Summed(last(), _checksum(streams))) if anywhere(Trait.CHECKSUMS, self) else last
+
     def shortest(self, share: Share) -> Length:
         if all(source.length(share) == ENDLESS for source in self.sources):
             return ENDLESS
         return min(lengths) if (lengths := self.lengths(share)) else None
+
+
+def _checksum(streams: Sequence[Stream | None]) -> int:
+    return plus_checksums(0, [stream.trace() for stream in streams if stream is not None])
 
 
 def _one_to_one_from(stage: Stage) -> Stage:
@@ -108,7 +116,8 @@ class Zip(_InRounds):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         rounds = _Rounds(self, ctx, mark)
-        return Cursor(rounds.items, rounds.positions, rounds.skip, rounds.streams[0].trace, Rounds(ctx, rounds.streams))
+        trace = self.traced(rounds.streams[0].trace, rounds.streams)
+        return Cursor(rounds.items, rounds.positions, rounds.skip, trace, Rounds(ctx, rounds.streams))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,7 +153,8 @@ class ZipLongest(_InRounds):
                     return done
             return n
 
-        return Cursor(items(), inputs.mark, skip, trace=lambda: _first_trace(streams))
+        trace = self.traced(lambda: _first_trace(streams), streams)
+        return Cursor(items(), inputs.mark, skip, trace, Rounds(ctx, [*filter(None, streams)]))
 
 
 def _first_trace(streams: Sequence[Stream | None]) -> Trace | None:
@@ -165,7 +175,8 @@ class Mux(_InRounds):
         rounds = _Rounds(self, ctx, None if mark is None else mark["inputs"])
         lineage = Rounds(ctx, rounds.streams, 0 if mark is None else int(mark["given"]))
         reader = _RoundReader(ctx, rounds, mark)
-        return Cursor(chain.from_iterable(reader), reader.mark, reader.skip, reader.trace, lineage)
+        trace = self.traced(reader.trace, rounds.streams)
+        return Cursor(chain.from_iterable(reader), reader.mark, reader.skip, trace, lineage)
 
 
 class _RoundReader:
@@ -179,8 +190,9 @@ class _RoundReader:
         """A position of each input at or before the current round."""
         self._anchors_wanted = True
         self._ended = False
+        self._has_checksums = anywhere(Trait.CHECKSUMS, ctx.stage)
         if mark is not None and (given := int(mark["given"])):
-            ctx.on_restore(lambda: self._restore(given))
+            ctx.on_restore(lambda: self._restore(given, mark.get("sum")))
 
     def _next_round(self) -> bool:
         # Positions for every round would cost more than the round does, so they are taken once after each mark.
@@ -190,9 +202,11 @@ class _RoundReader:
         self._left, self._ended = iter(row), not row
         return bool(row)
 
-    def _restore(self, given: int) -> None:
+    def _restore(self, given: int, checksum: int | None) -> None:
         if not self._next_round():
             raise self._ctx.diverged("an input ended in a round that it had been part of before")
+        if checksum is not None and checksum != _checksum(self._rounds.streams):
+            raise self._ctx.diverged(f"the replay of its inputs {OTHER_ROWS}")
         drain(self._left, given)
 
     def __iter__(self) -> Iterator[Iterator[Any]]:
@@ -224,7 +238,8 @@ class _RoundReader:
         if not (left := self._left.__length_hint__()):
             return {"inputs": self._rounds.positions(), "given": 0}
         pairs = zip(self._anchors, self._rounds.streams, strict=True)
-        return {"inputs": [anchor.at(stream.count() - 1) for anchor, stream in pairs], "given": self._width - left}
+        mark = {"inputs": [anchor.at(stream.count() - 1) for anchor, stream in pairs], "given": self._width - left}
+        return mark | {"sum": _checksum(self._rounds.streams)} if self._has_checksums else mark
 
     def trace(self) -> Trace | None:
         return None if self._ended else self._rounds.streams[-1 - self._left.__length_hint__()].trace()

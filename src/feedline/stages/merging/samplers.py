@@ -16,7 +16,7 @@ from feedline.core.context import Context
 from feedline.core.errors import DataError
 from feedline.core.marks import LazyMark
 from feedline.core.stream import drain
-from feedline.core.traces import Trace, blame, locate
+from feedline.core.traces import Summed, Trace, blame, locate
 from feedline.stages.merging.mix_sources import MixSource, Sources, SourcesMark
 from feedline.stages.merging.schedule import LaneWeights
 from feedline.stages.merging.weight_changes import WeightChanges
@@ -93,8 +93,9 @@ class Sampler:
     def mark(self) -> LazyMark:
         return LazyMark(_spelled_out, self.drawn, self._ended, self._sources.mark())
 
-    def trace(self) -> Trace | None:
-        return None if self._last is None or self._last.stream is None else self._last.stream.trace()
+    def trace(self) -> Trace | Summed | None:
+        last = None if self._last is None or self._last.stream is None else self._last.stream.trace()
+        return last if self._sources.checksum is None else Summed(last, self._sources.checksum)
 
 
 def _spelled_out(skip: int, drawn: int, ended: bool, sources: SourcesMark, total: Any = None, owed: Any = None) -> Any:
@@ -147,7 +148,7 @@ class RandomSampler(Sampler):
         done = 0
         while done < n and (self._picks or self._draw_more()):
             source = self._picks.pop()
-            if source.stream is not None and source.stream.skip(1):
+            if self._sources.skip_one(source):
                 self._sources.log.sources.append(source.index)
                 done, self._last = done + 1, source
             else:
