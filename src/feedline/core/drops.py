@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.bitmaps import NO, YES, pack_flags, unpack_flags
@@ -94,7 +95,7 @@ class DropLog:
     def __init__(self, ctx: Context, source: Stage, mark: Any) -> None:
         position, expected = input_position(mark), saved_drops(mark)
         self.input = ctx.open(source, position)
-        self._ctx, self._count = ctx, self.input.count
+        self._ctx, self._count, self._first_output = ctx, self.input.count, ctx.start
         self._page = first = _Page(0 if position is None else int(position["count"]))
         self.lineage = _Kept(self.input, first)
         if expected:
@@ -111,15 +112,22 @@ class DropLog:
 
     def mark(self) -> dict[str, Any]:
         position = self.input.position()
-        return {"input": position, "dropped": Deferred(dict, _Since(self._page, position.count, self._count))}
+        since = _Since(partial(self._decided, self._page, position.count, self.lineage.count()))
+        return {"input": position, "dropped": Deferred(dict, since)}
+
+    def _decided(self, page: _Page, start: int, outputs: int) -> bytearray:
+        """The flags from the input `start` on, before which there were `outputs`. Any thread may call it."""
+        kept = self.lineage.count() - outputs
+        flags = page.between(start, min(self._count(), start + _MOST_SAVED))
+        # The last input may have been read and not yet decided on. It then has the flag of a kept one.
+        return flags.removesuffix(b"0") if flags.count(NO) > kept else flags
 
     def _check_after_replay(self, first: _Page, expected: bytes) -> None:
         run = self._ctx.run
 
         def check() -> None:
-            found = first.between(first.start, self._count())
-            # The last input of either may have been read and not yet decided on.
-            known = min(len(flags.removesuffix(b"0")) for flags in (found, expected))
+            found = self._decided(first, first.start, self._first_output)
+            known = min(len(found), len(expected))
             if not run.marks_every_item and found[:known] != expected[:known]:
                 raise self._ctx.diverged("it keeps other items than it did before the checkpoint")
 
@@ -130,15 +138,14 @@ class DropLog:
 class _Since:
     """The saved form of a log from one input on, as the pairs of a dict. It is pickled as that dict."""
 
-    __slots__ = ("_page", "_start", "_stop")
+    __slots__ = ("_flags",)
 
-    def __init__(self, page: _Page, start: int, stop: Callable[[], int]) -> None:
-        self._page, self._start, self._stop = page, start, stop
+    def __init__(self, flags: Callable[[], bytearray]) -> None:
+        self._flags = flags
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
-        inputs = min(self._stop() - self._start, _MOST_SAVED)
-        yield "inputs", inputs
-        yield "flags", pack_flags(self._page.between(self._start, self._start + inputs))
+        yield "inputs", len(flags := self._flags())
+        yield "flags", pack_flags(flags)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (list(self),)

@@ -219,6 +219,14 @@ def test_a_cut_document_comes_again_whole_and_the_load_says_so(caplog):
     assert "At most these can come twice: 1 sequences cut by pack(16)" in caplog.text
 
 
+def test_a_filter_that_differs_only_on_the_last_record_that_it_saw_is_noticed(monkeypatch):
+    monkeypatch.setattr("feedline.stages.merging.mix_sources._SECONDS_PER_POSITION", 3600)
+    before, after = (fl.mix({"a": NUMBERS.filter(lambda n, k=k: n != k)}) for k in (-1, 2))
+    seen, state = saved(before, 3)
+    assert state["position"]["mark"]["sources"]["a"]["input"]["skip"]
+    assert seen + list(changed(after, state)) == list(range(200))
+
+
 def test_a_blocklist_applies_to_the_records_that_wait_in_the_buffer():
     def pipe(blocked):
         return NUMBERS.filter(lambda n: n not in blocked).shuffle(buffer_size=30)

@@ -177,7 +177,10 @@ def real(items):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_record_is_lost_and_repeats_are_announced(seed, folder):
+def test_no_record_is_lost_and_repeats_are_announced(seed, folder, monkeypatch):
+    # How old a position may be goes by the clock, so each seed takes one of the extremes.
+    monkeypatch.setattr("feedline.stages.merging.mix_sources._SECONDS_PER_POSITION", 1e6 * (seed % 3 < 2))
+    monkeypatch.setattr("feedline.run.driver._MARK_SECONDS", 1e6 * (seed % 5 < 3))
     rng = random.Random(seed)
     plans, lanes = [random_plan(rng)], rng.choice([1, 1, 2, 3])
     loaders = job(plans[0].pipe(folder), rng.randint(1, 2), None, lanes=lanes)
@@ -217,6 +220,7 @@ def test_no_record_is_lost_and_repeats_are_announced(seed, folder):
     again = {n for n, count in begun.items() if count > passes}
     announced = sum((Counter(change["repeats"]) for change in state.get("changes", ())), Counter())
     traceable = plans[0].source not in ("flatmap", "split mix") and passes == 1
+    traceable &= lanes == 1 or plans[0].grouping not in ("groupby", "bucketbatch")  # They can come before the split.
     if traceable and all(plan.version == 0 for plan in plans):
         assert all("cut by" in what for what in announced)
     most = sum(count * (1 if "cut by" in what else 30) for what, count in announced.items())
