@@ -257,6 +257,14 @@ def fresh_at_epoch(pipe, epoch):
     return loader.state_dict()
 
 
+def test_a_filter_that_is_added_after_another_change_makes_the_lengths_unknown_again():
+    numbers = fl.items(range(200))
+    _, state = saved(numbers.batch(4), 2, lanes=2)
+    more, state = saved_again(changed(numbers.batch(6), state), 2)
+    rest = flat(changed(numbers.filter(lambda n: n % 4 < 2).batch(6), state))
+    assert sorted(rest) == [n for n in range(max(flat(more)) + 1, 200) if n % 4 < 2]
+
+
 def test_the_state_keeps_its_changes_through_merges_and_epochs():
     loaders = ranks_of(NUMBERS.batch(2), 2, uneven="keep")
     in_turn(loaders, 3)

@@ -134,7 +134,7 @@ class _Change:
 
         layout = self._state["layout"] | ({"added_files": self._added} if self._added else {})
         if found.resized or found.listings or found.new_filters or found.old_filters:
-            old, plan = self._state["layout"].get("lengths"), self._new_plan()
+            old, plan = layout.pop("lengths", None), self._new_plan()
             if (lengths := lane_lengths(self._pair, plan, self._layout, self._slot, old, rewinder, tops)) is not None:
                 layout["lengths"] = lengths
         state = self._state | {"layout": layout, "journals": {str(lane): own for lane, own in trials.journals.items()}}
