@@ -29,7 +29,7 @@ def unasked(bench: Bench) -> None:
     def without_logs():
         with ExitStack() as stack:
             for log, writes in (lineage.SpanLog, "add"), (lineage.OutputLog, "append"), (lineage.Order, "plan"):
-                stack.enter_context(mock.patch.object(log, writes, lambda self, entry: None))
+                stack.enter_context(mock.patch.object(log, writes, lambda self, entry: entry))
             return tally(loader)
 
     sides = {"feedline": lambda: tally(loader), "without logs": without_logs}

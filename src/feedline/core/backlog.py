@@ -8,7 +8,7 @@ import sys
 import zlib
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -147,26 +147,6 @@ class Backlog:
                 self._extend_trail()
         self.ended = True
 
-    def exchange(self, leaving: Sequence[int]) -> Iterator[Any]:
-        """For each of these indices, read one item, and then release and yield that one. It stops at the end."""
-        if not self._plain:
-            for index, _ in zip(leaving, self.incoming, strict=False):
-                yield self.release(index)
-            return
-        held, first, stop = self.held, self.read, self.read + len(leaving)
-        while not self.ended and (start := self.read) < stop:
-            if start >= self._trail.due:
-                self._extend_trail()
-            end, note, pop = min(stop, self._trail.due), self._released.append, held.pop
-            for index, out, item in zip(
-                range(start, end), leaving[start - first : end - first], self._items, strict=False
-            ):
-                held[index] = item
-                self.read = index + 1
-                note(out)
-                yield pop(out)
-            self.ended = self.read < end
-
     def _extend_trail(self) -> None:
         self._trail.extend(self.oldest)
         if len(self._released) > len(self.held) + 64:
@@ -202,7 +182,7 @@ class Backlog:
         """Stop holding some items, and return them."""
         if not self._plain:
             return [*map(self.release, indices)]
-        self._released += indices
+        self._released.extend(indices)
         return [*map(self.held.pop, indices)]
 
     def trace(self) -> Trace | Summed | None:
@@ -211,8 +191,9 @@ class Backlog:
         return Summed(last, self._sum) if self._sums else last
 
     def mark(self) -> dict[str, Any]:
-        oldest, replayed = self.oldest, bool(self.held) and not self._store
-        changes = (self._copy, range(self._copied_at, self.read), self._released, len(self._released))
+        oldest = self.oldest
+        replayed = oldest < self.read and not self._store
+        changes = (self._copy, range(self._copied_at, self.read), self._released, self._releases())
         position = self._trail.before(oldest) if replayed else self.input.position()
         mark = _mark(position, self.read, self.ended, oldest, changes)
         if self._store:
@@ -221,6 +202,10 @@ class Backlog:
         if self._sums:
             mark["sums"] = self._sums_before.get(oldest, self._sum), self._sum
         return mark
+
+    def _releases(self) -> int:
+        """How many items have been released since the copy was taken."""
+        return len(self._released)
 
     def _close(self) -> None:
         self.held.clear()
@@ -336,16 +321,23 @@ def _mark(position: Position, read: int, ended: bool, oldest: int, changes: tupl
     }
 
 
-def _pack(oldest: int, start: Iterable[int], admitted: range, released: Sequence[int], upto: int) -> str:
-    """The indices held at a mark, as a compressed bitmap that starts at `oldest`."""
+def held_flags(oldest: int, start: Sequence[int], admitted: range, released: Sequence[int], upto: int) -> Any:
+    """For each index from `oldest` on, whether it is held: from an earlier copy, and the changes since."""
     import numpy as np
 
     flags = np.zeros(admitted.stop - oldest, dtype=bool)
     flags[max(0, admitted.start - oldest) :] = True
-    for indices, flag in ((start, True), (released[:upto], False)):
-        offsets = np.fromiter(indices, dtype=np.int64) - oldest
+    for indices, flag in ((list(start) if isinstance(start, dict) else start, True), (released[:upto], False)):
+        offsets = np.array(indices, dtype=np.int64) - oldest
         flags[offsets[offsets >= 0]] = flag
-    return base64.b64encode(zlib.compress(np.packbits(flags).tobytes(), 1)).decode()
+    return flags
+
+
+def _pack(oldest: int, *changes: Any) -> str:
+    """The indices held at a mark, as a compressed bitmap that starts at `oldest`."""
+    import numpy as np
+
+    return base64.b64encode(zlib.compress(np.packbits(held_flags(oldest, *changes)).tobytes(), 1)).decode()
 
 
 def _unpack(text: str, oldest: int) -> list[int]:

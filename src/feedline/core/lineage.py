@@ -16,12 +16,13 @@ cannot answer says so, and never guesses. `run/origins` then finds the answer on
 from __future__ import annotations
 
 import sys
+from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, islice, pairwise
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, cast
 
 from feedline.core.errors import DataError
 from feedline.core.origins import UNKNOWN, MadeOf, members_of
@@ -354,12 +355,13 @@ class OutputLog(Lineage, Generic[T]):
     """The base of logs with one entry for each output. `oldest` gives the first input that the stage still holds."""
 
     logs = True
+    _spare = SPARE
 
     def __init__(self, stream: Stream | None, oldest: Callable[[], int]) -> None:
         super().__init__()
         self.input, self._oldest = NOWHERE if stream is None else self.reads(stream), oldest
         self._log: tuple[int, list[T]] = (0, [])
-        self._cut_at = SPARE
+        self._cut_at = self._spare
 
     def begin(self, count: Callable[[], int]) -> None:
         super().begin(count)
@@ -382,7 +384,7 @@ class OutputLog(Lineage, Generic[T]):
         first, entries = self._log
         drop = max(0, self.wanted() - first)
         self._log = first + drop, entries[drop:]
-        self._cut_at = 2 * (len(entries) - drop) + SPARE
+        self._cut_at = 2 * (len(entries) - drop) + self._spare
 
     def entry_of(self, output: int) -> T:
         first, entries = self._log
@@ -412,13 +414,18 @@ class OutputLog(Lineage, Generic[T]):
 class Order(OutputLog[int]):
     """For a stage that gives its input's items in another order. An entry is an input's number."""
 
-    def plan(self, indices: list[int]) -> None:
-        """Log the coming outputs. What is left of an earlier plan no longer holds."""
+    def begin(self, count: Callable[[], int]) -> None:
+        super().begin(count)
+        self._log = count(), cast("list[int]", array("q"))  # It keeps no object alive for each number.
+
+    def plan(self, indices: Sequence[int]) -> Sequence[int]:
+        """Log the coming outputs, and return them. What is left of an earlier plan no longer holds."""
         first, entries = self._log
         del entries[self.count() - first :]
         if len(entries) > self._cut_at + 16 * SPARE:
             self._cut()
         self._log[1].extend(indices)
+        return indices
 
     def _from_entries(self, entries: list[int]) -> list[MadeOf]:
         return self.input.made_of(entries)
@@ -439,6 +446,8 @@ class Groups(OutputLog[Sequence[int]]):
 
 class Segments(OutputLog[tuple[Sequence[int], Sequence[int], int]]):
     """For `pack`. An entry is a row: its inputs' numbers, their lengths in it, and the first one's first token."""
+
+    _spare = 64  # More would keep enough lists alive to set off the garbage collector again and again.
 
     def _from_entries(self, entries: list[tuple[Sequence[int], Sequence[int], int]]) -> list[MadeOf]:
         indices, lengths, tokens = zip(*entries, strict=True) if entries else ((), (), ())

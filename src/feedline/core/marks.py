@@ -6,8 +6,9 @@ and saved seldom, so taking one must cost O(1), and the work is left to `encode`
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from array import array
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias, cast
 
 from feedline.core.traces import Trace, replay_check
 
@@ -68,10 +69,13 @@ class LazyMark(Deferred):
     __slots__ = ()
 
 
-class SharedNumbers(list[int]):
+class SharedNumbers(array):  # type: ignore[type-arg]
     """A long list that many marks share, and that is only appended to. A worker sends each number in it once."""
 
     __slots__ = ()
+
+    def __new__(cls, numbers: Iterable[int] = ()) -> Self:
+        return cast(Self, super().__new__(cls, "q", numbers))
 
 
 class Since(NamedTuple):

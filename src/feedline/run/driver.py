@@ -29,7 +29,7 @@ from feedline.run.state_format import State, at_next_epoch, lasting, sealed
 
 T = TypeVar("T")
 
-_MARK_SECONDS = 400e-6
+_MARK_SECONDS = 2e-3
 """The work between two marks. It drowns a mark's cost, and it is all that a restore has to do again."""
 _MOST_BETWEEN_MARKS = 256
 

@@ -17,6 +17,7 @@ from feedline.core.lineage import Order
 from feedline.core.stage import WHOLE, Length, Share, Splitter, Stage, Trait, Unary
 from feedline.core.stream import Cursor
 from feedline.core.traces import Traces
+from feedline.stages.shuffle_backlog import ShuffleBacklog
 
 _INDEX_BITS = 56
 _INDEX_MASK = 2**_INDEX_BITS - 1
@@ -86,7 +87,7 @@ class Shuffle(_Shuffle):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         store = self.checkpoint == "items"
-        backlog = Backlog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"], store=store)
+        backlog = ShuffleBacklog(ctx, self.source, self.buffer, None if mark is None else mark["backlog"], store=store)
         order = _ShuffleOrder(backlog, None if store else self.buffer)
         ctx.on_restore(order.align)
         key = ctx.key(seed=self.seed) if self.reshuffles else seeds.key(self.seed or 0, self.name)
@@ -119,7 +120,7 @@ class _ShuffleOrder(Order):
 
 
 class _Slide:
-    def __init__(self, backlog: Backlog, order: Order, spec: BufferSpec, key: int, scale: int) -> None:
+    def __init__(self, backlog: ShuffleBacklog, order: Order, spec: BufferSpec, key: int, scale: int) -> None:
         self._backlog, self._order, self._key = backlog, order, key
         self._fixed_length = spec.buffer_size if spec.max_bytes is None else None
         self.scale = scale
@@ -143,12 +144,9 @@ class _Slide:
 
                 # One item leaves for each that comes, so the order is worked out for many before any is read.
                 read, scale, self.scale = backlog.read, self.scale, length
-                for leaving in steady_order(self._key, length, list(backlog.held), read):
-                    self._order.plan(leaving)
-                    yield from backlog.exchange(leaving)
-                    if backlog.ended:
-                        break
-                self._order.plan([])
+                plans = steady_order(self._key, length, list(backlog.held), read)
+                yield from backlog.exchange(map(self._order.plan, plans))
+                self._order.plan(())
                 if backlog.read == read:  # The buffer never filled.
                     self.scale = scale
         yield from self._one_by_one()

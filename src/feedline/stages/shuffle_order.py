@@ -6,6 +6,7 @@ for `MAX_AGE` buffer lengths goes before its turn. Saved states depend on every 
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush, heappushpop
 
@@ -15,7 +16,7 @@ from feedline.core import seeds
 from feedline.core.backlog import MAX_AGE
 from feedline.core.seeds import Integers
 
-_FIRST_PLAN, _USUAL_PLAN = 128, 2048
+_FIRST_PLAN, _USUAL_PLAN = 128, 4096
 
 
 def due_times(key: int, scale: int, indices: Integers) -> Integers:
@@ -29,7 +30,7 @@ def due_times(key: int, scale: int, indices: Integers) -> Integers:
     return ((np.maximum(indices, scale) + delay) * 2.0**20).astype(np.int64)
 
 
-def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterator[list[int]]:
+def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterator[Sequence[int]]:
     """For a buffer in which one item leaves after each that comes, the indices that leave, many at a time, for ever.
 
     `held` are those in the buffer, in rising order, and `read` is the next to come.
@@ -57,7 +58,7 @@ def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterat
             overdue = np.flatnonzero(deadlines <= steps)
             by_step = dict(zip(deadlines[overdue].tolist(), overdue.tolist(), strict=True))
             leaving = np.array(_minding_age(waiting[: 2 * steps].tolist(), arriving.tolist(), by_step))
-        yield indices[leaving].tolist()
+        yield array("q", indices[leaving].tobytes())
         indices, due, read = np.delete(indices, leaving), np.delete(due, leaving), read + steps
 
 

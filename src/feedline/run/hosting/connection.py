@@ -12,11 +12,12 @@ from feedline.core.errors import FeedlineError, WorkerError
 from feedline.run.hosting.assignment import Assignment
 from feedline.run.hosting.messages import CLOSE, Opening, OriginsRequest, PackedOrigins, Reply, Request
 from feedline.run.hosting.origins import HostedLineage
-from feedline.run.parallel.chunk_size import CHUNK_BYTES, HANDOVER_SHARE, LONGEST_CHUNK_SECONDS
+from feedline.run.parallel.chunk_size import HANDOVER_SHARE, LONGEST_CHUNK_SECONDS
 from feedline.run.parallel.window import CLOSED
 from feedline.workers.pool import MAX_DEATHS, Cancelled, Job, Lost, Ticket, WorkerGone
 
-_REPLY_SECONDS = 0.02
+_REPLY_SECONDS, _REPLY_BYTES = 0.02, 8 * 2**20
+"""A reply costs about a millisecond of the two processes' time, whatever it holds."""
 _AHEAD_ITEMS, _AHEAD_BYTES, _AHEAD_REPLIES = 16, 64 * 2**20, 3
 """What a rank keeps ready beyond one reply for each lane: this many items or replies, within this many bytes."""
 _MARK_SECONDS = 5e-3
@@ -68,7 +69,7 @@ class Connection:
             self._key, self._serial, opening = next(_keys), 0, self._opening(self._fatal)
             self._last_key = self._key
             self._worker, self._seconds, self._depth = self._assignment.assign(self), 0.0, 1
-        max_bytes = min(CHUNK_BYTES, self._max_bytes // (_AHEAD_REPLIES * self._assignment.lanes))
+        max_bytes = min(_REPLY_BYTES, self._max_bytes // (_AHEAD_REPLIES * self._assignment.lanes))
         # The first request is for one item, which the consumer is waiting for.
         spacing = 1 if opening else self._spacing
         origins = self._lineage.wanted(), self._lineage.in_demand

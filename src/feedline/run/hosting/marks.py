@@ -15,7 +15,7 @@ from typing import Any
 from feedline.core.marks import CheckedPosition, LazyMark, Position, SharedNumbers
 from feedline.run.hosting.messages import PackedMarks, Piece
 
-_Sent = dict[int, tuple[list[int], int, int]]
+_Sent = dict[int, tuple[SharedNumbers, int, int]]
 """By `id`, the shared lists in a reply: each with its key and the length that it had."""
 
 _keys = itertools.count()
@@ -32,12 +32,12 @@ class _Pickler(pickle.Pickler):
         if type(value) is not SharedNumbers:
             return NotImplemented
         _, key, length = self._earlier.get(id(value)) or (value, next(_keys), 0)
-        self.sent[id(value)], self.growth[key] = (value, key, len(value)), pickle.dumps(value[length:])
+        self.sent[id(value)], self.growth[key] = (value, key, len(value)), value[length:].tobytes()
         return SharedNumbers, (key,)
 
 
 class _Unpickler(pickle.Unpickler):
-    lists: dict[int, list[int]]
+    lists: dict[int, SharedNumbers]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -77,6 +77,6 @@ class ReceivedMarks:
     @cached_property
     def _unpickled(self) -> list[Any]:
         unpickler = _Unpickler(io.BytesIO(self._pickled))
-        unpickler.lists = {key: [*itertools.chain(*map(pickle.loads, parts[:]))] for key, parts in self._parts.items()}
+        unpickler.lists = {key: SharedNumbers(b"".join(parts[:])) for key, parts in self._parts.items()}
         marks: list[Any] = unpickler.load()
         return marks

@@ -86,7 +86,7 @@ class PackedMarks(NamedTuple):
     pickled: bytes
     """A list with each piece's mark, in which each list of `SharedNumbers` is replaced by a key to `growth`."""
     growth: dict[int, bytes]
-    """For each of those lists, the pickled numbers that the last reply did not have."""
+    """For each of those lists, the bytes of the numbers that the last reply did not have."""
 
 
 class Reply(NamedTuple):

@@ -6,7 +6,6 @@ outcomes, so a checkpoint is the same wherever the functions ran.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -15,7 +14,7 @@ from typing import Any
 from feedline.core.context import Context
 from feedline.core.lineage import Batches
 from feedline.core.stage import Length, Share, Stage, Trait, Unary, walk
-from feedline.core.stream import Cursor, Stream
+from feedline.core.stream import Cursor, Following, Stream
 from feedline.run.own_items import own_items
 from feedline.run.parallel.batches import BatchReader
 from feedline.run.parallel.harmless import harmless
@@ -94,9 +93,10 @@ class FusedMap(Unary):
         if not runner.deciding_steps and not isinstance(runner.kernel, AsyncKernel):
             runner.own = own_items(ctx)
         stream = ctx.open(outcomes, mark)
+        if runner.deciding_steps in (0, steps):
+            return Following(stream)
         # An error in a step after the last that drops items has passed through all of those.
-        items: Iterator[Any] = raising(stream.items) if 0 < runner.deciding_steps < steps else stream.items
-        return Cursor(items, stream.position, lambda n: _skip(runner, stream, n), stream.trace)
+        return Cursor(raising(stream.items), stream.position, lambda n: _skip(runner, stream, n), stream.trace)
 
 
 def fused_maps(plan: Stage) -> list[FusedMap]:
@@ -104,8 +104,6 @@ def fused_maps(plan: Stage) -> list[FusedMap]:
 
 
 def _skip(runner: KernelRunner, stream: Stream, n: int) -> int:
-    if runner.deciding_steps in (0, len(runner.kernel.steps)):
-        return stream.skip(n)
     for done in range(n):
         # An input gives one output at most, so this many more will be skipped or dropped, and need no decoding.
         runner.unwanted_until = runner.window.given + n - done

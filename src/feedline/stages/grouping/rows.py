@@ -172,10 +172,11 @@ class Rows:
             batch[name] = np.concatenate(parts).reshape(shape + token_shape)
         for name in self._keep:
             batch[name] = [PerSegment([segment.kept[name] for segment in row[1]]) for row in rows]
-        counting, zeros = self._counting, self._zeros
+        # Slicing and joining plain buffers takes half the time of doing so with arrays.
+        counting, zeros = self._counting.data, self._zeros.data
         positions = [(counting if number else zeros)[:length] for number, length in zip(numbers, lengths, strict=True)]
         batch["segment_ids"] = np.array(numbers, np.int32).repeat(lengths).reshape(shape)
-        batch["positions"] = np.concatenate(positions).reshape(shape)
+        batch["positions"] = np.ndarray(shape, np.int32, bytearray().join(positions))
         return batch
 
     def check(self, tokens: Tokens, cut: int) -> int:
