@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, compress, repeat
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -189,8 +190,10 @@ class _Walk(Lineage):
                 self._loaded = start, indices
                 if not self.recalls:
                     self._keep(indices)
-                self._left = iter(self._values(indices))
-                self._remaining = self._left.__length_hint__  # type: ignore[attr-defined]
+                self._left = counted = iter(self._values(indices))
+                if not hasattr(counted, "__length_hint__"):
+                    self._left = compress(self._left, counted := repeat(True, len(indices)))
+                self._remaining = counted.__length_hint__  # type: ignore[attr-defined]
                 return True
         return False
 
@@ -225,7 +228,8 @@ class _Walk(Lineage):
                 kept, indices = kept[inside], indices[inside] - move.start
             else:
                 indices = self._movers[move](indices)
-        return steps if len(kept) == len(steps) else kept.tolist(), indices.tolist()
+        # With many sources, an object for each index would have left the processor's cache before its turn.
+        return steps if len(kept) == len(steps) else kept.tolist(), array("q", indices.astype("q").tobytes())
 
     def mark(self) -> int:
         taken = len(self._steps) - self._remaining()

@@ -45,8 +45,8 @@ def draws(key: int, positions: Integers) -> NDArray[np.uint64]:
     return _mixed(positions.astype(np.uint64), key)
 
 
-def _mixed(positions: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
-    """In place where it can be, since with short arrays the time goes into making them."""
+def _mixed(positions: NDArray[np.uint64], key: int, used: int = 64) -> NDArray[np.uint64]:
+    """The highest `used` bits are right. It works in place, since with short arrays the time goes into making them."""
     gamma, first, second, by_30, by_27, by_31 = _constants()
     bits = positions * gamma
     bits += gamma.dtype.type((key + _GAMMA) & _MASK)
@@ -54,7 +54,8 @@ def _mixed(positions: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
     bits *= first
     bits ^= bits >> by_27
     bits *= second
-    bits ^= bits >> by_31
+    if used > 31:  # The last step leaves the highest 31 bits as they are.
+        bits ^= bits >> by_31
     return bits
 
 
@@ -119,6 +120,6 @@ class _Feistel:
         low = self._rounds[0][1]
         left, right = (values >> low).astype(np.uint64), (values & ((1 << low) - 1)).astype(np.uint64)
         for key, _, high in self._rounds:
-            left ^= _mixed(right, key) >> np.uint64(64 - high)
+            left ^= _mixed(right, key, high) >> np.uint64(64 - high)
             left, right = right, left
         return ((left << np.uint64(low)) | right).astype(np.int64)

@@ -160,6 +160,10 @@ class _Slide:
             if not self.scale or not (backlog.ended or self.scale // 2 <= len(held) <= self.scale * 2):
                 self.scale = len(held)
             heap = self._tickets(list(held))
+            if backlog.ended and backlog.read - backlog.oldest < MAX_AGE * self.scale:
+                # Nothing more comes and nothing gets older, so all leave in the order in which they are due.
+                yield from map(release, self._order.plan([ticket & _INDEX_MASK for ticket in sorted(heap)]))
+                return
             heapify(heap)
             coming = chain.from_iterable(self._tickets(range(at, at + _BLOCK)) for at in count(backlog.read, _BLOCK))
             fewest, most, max_age = self.scale // 2, self.scale * 2, MAX_AGE * self.scale

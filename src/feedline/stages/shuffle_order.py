@@ -46,12 +46,12 @@ def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterat
         indices, due = indices[by_due], due[by_due]
         # From here on an item is known by its rank in that order.
         is_new = indices >= read
-        arriving = np.empty(steps, np.int64)
-        arriving[indices[is_new] - read] = np.flatnonzero(is_new)
-        waiting = np.flatnonzero(~is_new)
+        new, waiting = np.flatnonzero(is_new), np.flatnonzero(~is_new)
+        arriving, arrives_at = np.empty(steps, np.int64), indices[new] - read
+        arriving[arrives_at] = new
         # After how many steps each item has to have left.
         deadlines = indices + (MAX_AGE * scale - read)
-        leaving = _ignoring_age(waiting, arriving)
+        leaving = _ignoring_age(len(indices), arriving, arrives_at[new - np.arange(steps) < arrives_at])
         left_at = np.full(len(indices), steps + 1)
         left_at[leaving] = np.arange(1, steps + 1)
         if (deadlines < left_at).any():
@@ -62,15 +62,14 @@ def steady_order(key: int, scale: int, held: Sequence[int], read: int) -> Iterat
         indices, due, read = np.delete(indices, leaving), np.delete(due, leaving), read + steps
 
 
-def _ignoring_age(waiting: Integers, arriving: Integers) -> Integers:
+def _ignoring_age(ranks: int, arriving: Integers, suspects: Integers) -> Integers:
     """The ranks that leave, if at each step one arrives and then the lowest leaves.
 
     Nearly all leave in the order of their ranks. The exceptions arrive after their turn, and leave at once. Only an
-    item with fewer of the `waiting` ahead of it than steps before its arrival can be one, so only those are looked at.
+    item with fewer waiting ones ahead of it than steps before its arrival can be one. `suspects` are the steps at which
+    such items arrive, in the order of their ranks.
     """
     steps = len(arriving)
-    suspects = np.flatnonzero(np.searchsorted(waiting, arriving) < np.arange(steps))
-    suspects = suspects[np.argsort(arriving[suspects])]
     late: list[int] = []
     taken: list[int] = []  # A heap of the steps after `turn` at which a late item leaves.
     passed = 0
@@ -84,7 +83,7 @@ def _ignoring_age(waiting: Integers, arriving: Integers) -> Integers:
             heappush(taken, step)
     leaving, in_turn = arriving.copy(), np.ones(steps, bool)
     in_turn[late] = False
-    leaving[in_turn] = np.delete(np.arange(len(waiting) + steps), arriving[late])[: steps - len(late)]
+    leaving[in_turn] = np.delete(np.arange(ranks), arriving[late])[: steps - len(late)]
     return leaving
 
 

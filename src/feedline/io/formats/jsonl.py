@@ -20,7 +20,7 @@ PADDING = f" \t\r\n\x1a\x1e{BOM}"
 _BLANK = object()
 # Enough records to drown the cost of a block, and too few to set off the garbage collector or to overflow the cache.
 _BLOCK_RECORDS = 384
-_MOST_BLOCK_BYTES = 1 << 19
+_MOST_BLOCK_BYTES = 192 * 1024
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,6 +33,8 @@ _END = object()
 
 
 class Sampler:
+    _block = _BLOCK
+
     def __init__(
         self, ctx: Context, sources: Sources, changes: WeightChanges, stop: Stop, tag: bool, *, mark: Any
     ) -> None:
@@ -73,7 +75,7 @@ class Sampler:
             return None
         if not now.any():  # All that the schedule asks for now have ended, and ending here would lose the others.
             now = next(row for row in later if row.any())
-        return now, min(_BLOCK, until_draw - drawn), until_count
+        return now, min(self._block, until_draw - drawn), until_count
 
     def _exhausted(self, source: MixSource) -> None:
         """The draw that found a source at its end is made again, among the sources that are left."""
@@ -113,6 +115,8 @@ class RandomSampler(Sampler):
         self._picks: list[MixSource] = []
         """The coming draws, last first."""
         super().__init__(*arguments, mark=mark)
+        if no_source_ends:  # A block takes time for each source, and only an end would throw its draws away.
+            self._block = max(_BLOCK, 2 * len(self._sources.all))
 
     def _end_block(self) -> None:
         self._picks.clear()
