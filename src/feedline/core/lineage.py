@@ -355,13 +355,12 @@ class OutputLog(Lineage, Generic[T]):
     """The base of logs with one entry for each output. `oldest` gives the first input that the stage still holds."""
 
     logs = True
-    _spare = SPARE
 
     def __init__(self, stream: Stream | None, oldest: Callable[[], int]) -> None:
         super().__init__()
         self.input, self._oldest = NOWHERE if stream is None else self.reads(stream), oldest
         self._log: tuple[int, list[T]] = (0, [])
-        self._cut_at = self._spare
+        self._cut_at = SPARE
 
     def begin(self, count: Callable[[], int]) -> None:
         super().begin(count)
@@ -384,7 +383,7 @@ class OutputLog(Lineage, Generic[T]):
         first, entries = self._log
         drop = max(0, self.wanted() - first)
         self._log = first + drop, entries[drop:]
-        self._cut_at = 2 * (len(entries) - drop) + self._spare
+        self._cut_at = 2 * (len(entries) - drop) + SPARE
 
     def entry_of(self, output: int) -> T:
         first, entries = self._log
@@ -444,17 +443,19 @@ class Groups(OutputLog[Sequence[int]]):
         return min(self._oldest(), min(map(min, self._wanted_entries()), default=sys.maxsize))
 
 
-class Segments(OutputLog[tuple[Sequence[int], Sequence[int], int]]):
-    """For `pack`. An entry is a row: its inputs' numbers, their lengths in it, and the first one's first token."""
+class Segments(OutputLog[tuple[int, ...]]):
+    """For `pack`. An entry is a row: its lowest input, the first segment's first token, its inputs, and their lengths.
 
-    _spare = 64  # More would keep enough lists alive to set off the garbage collector again and again.
+    That is one flat tuple, since a worker keeps thousands, and the garbage collector would go through nested ones.
+    """
 
-    def _from_entries(self, entries: list[tuple[Sequence[int], Sequence[int], int]]) -> list[MadeOf]:
-        indices, lengths, tokens = zip(*entries, strict=True) if entries else ((), (), ())
-        return [*zip(in_groups(self.input, indices), lengths, tokens, strict=True)]
+    def _from_entries(self, entries: list[tuple[int, ...]]) -> list[MadeOf]:
+        indices = [entry[2 : len(entry) // 2 + 1] for entry in entries]
+        rows = zip(in_groups(self.input, indices), entries, strict=True)
+        return [(sequences, entry[len(entry) // 2 + 1 :], entry[1]) for sequences, entry in rows]
 
     def needs(self, source: Lineage) -> int:
-        return min(self._oldest(), min(map(min, map(_FIRST, self._wanted_entries())), default=sys.maxsize))
+        return min(self._oldest(), min(map(_FIRST, self._wanted_entries()), default=sys.maxsize))
 
 
 class Thinned(OutputLog[tuple[int, "list[int] | None"]]):

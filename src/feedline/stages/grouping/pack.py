@@ -162,7 +162,7 @@ class _Cutter:
                 self._used = start = start + room if left else 0
                 self._cut, self._row_start = tokens, index
                 self._checksum = (self._checksum * 31 + index * 65_537 + start * 257 + left) % MODULUS
-                log((indices, lengths, first_token))
+                log((indices[0], first_token, *indices, *lengths))
                 yield make_row(segments, lengths, 0)
                 segments, indices, lengths, room, first_token = [], [], [], row_length, start
                 if not (rows_left := rows_left - 1) or index >= backlog.due:
@@ -175,7 +175,7 @@ class _Cutter:
                 room, start = room - left, 0
         self._used, backlog.ended = 0, True
         if segments:
-            log((indices, lengths, first_token))
+            log((indices[0], first_token, *indices, *lengths))
             yield make_row(segments, lengths, room)
 
 
@@ -260,6 +260,6 @@ class _Fitter:
                 room -= length
             if not segments:
                 return
-            self._lineage.append((indices, lengths, 0))
+            self._lineage.append((min(indices), 0, *indices, *lengths))
             self._checksum = (self._checksum * 31 + sum(indices) * 257 + len(indices)) % MODULUS
             yield make_row(segments, lengths, room)
