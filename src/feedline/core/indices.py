@@ -193,7 +193,7 @@ class _Walk(Lineage):
                 self._left = counted = iter(self._values(indices))
                 if not hasattr(counted, "__length_hint__"):
                     self._left = compress(self._left, counted := repeat(True, len(indices)))
-                self._remaining = counted.__length_hint__  # type: ignore[attr-defined]
+                self._remaining = counted.__length_hint__
                 return True
         return False
 

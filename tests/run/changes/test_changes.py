@@ -412,3 +412,24 @@ def test_a_whole_job_on_workers_changes_and_resumes(lanes, tmp_path):
     assert all(tokens.count(n) >= 3 for n in range(900) if n % 50 and n % 11 not in (1, 2))
     repeats = loader.state_dict()["changes"][0]["repeats"]
     assert sum(tokens.count(n) > 3 for n in range(1, 900)) <= sum(repeats.values()) * 6
+
+
+@pytest.mark.slow
+def test_a_blocklist_of_one_record_is_noticed_in_a_state_between_two_marks_of_a_worker(monkeypatch):
+    """Such a state is a mark and a number to skip, and its log of the filter has to reach past those."""
+    monkeypatch.setattr("feedline.run.hosting.connection._MARK_SECONDS", 1e6)
+
+    def pipe(blocked):
+        kept = fl.items(range(3000)).filter(lambda n: n != blocked).shuffle(buffer_size=8)
+        return kept.map(lambda n: [n + 1] * 3).pack(6).map(tokens_in)
+
+    seen, states = [], []
+    with fl.Loader(pipe(-1), workers=1) as loader:
+        for step, row in enumerate(islice(loader, 1400)):
+            seen += row
+            if step % 13 == 0:
+                states.append((set(seen), loader.state_dict()))
+    assert any(state["position"]["skip"] for _, state in states)
+    for given, state in states:
+        rest = set(flat(changed(pipe(max(given) - 1), state)))
+        assert rest == set(range(1, 3001)) - given

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, MutableSequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import chain, repeat
 from time import perf_counter
 from typing import Any
 
@@ -83,10 +84,9 @@ class _Lane:
 
     def read(self, request: Request) -> Iterator[tuple[Piece, Position | None]]:
         deadline, room = perf_counter() + request.seconds, request.max_bytes
-        while True:
-            chunk = ReadAheadChunk(
-                self.stream, 1 if self._exact else request.spacing, demanded=True, max_bytes=max(1, room)
-            )
+        # A mark's logs end where its reply does. So each reply starts with a mark, from which later items are counted.
+        for size in chain([1], repeat(1 if self._exact else request.spacing)):
+            chunk = ReadAheadChunk(self.stream, size, demanded=True, max_bytes=max(1, room))
             events = {0: self.take_events()} if self.events else {}
             for index in sorted(chunk.effects):
                 chunk.reach(index)
