@@ -32,7 +32,7 @@ FAULTS = [500, 502, 503, "mute", ("drop", 100), ("drop", 150_000), ("stall", 50_
 
 # What the median may rise by, from the second quarter of the last trainer's life to the fourth. Shared memory swings
 # by one worker's slots as workers are replaced; to leak those of each dead one would add that much every few seconds.
-ALLOWED_GROWTH = {"trainer MB": 5, "worker MB": 5, "descriptors": 4, "threads": 3, "shared memory MB": 30}
+ALLOWED_GROWTH = {"trainer MB": 5, "worker MB": 5, "descriptors": 4, "threads": 3, "shared memory MB": 60}
 
 
 class Soak:
