@@ -182,7 +182,7 @@ class Backlog:
         """Stop holding some items, and return them."""
         if not self._plain:
             return [*map(self.release, indices)]
-        self._released.extend(indices)
+        self._released.fromlist([*indices])
         return [*map(self.held.pop, indices)]
 
     def trace(self) -> Trace | Summed | None:

@@ -5,24 +5,23 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 from feedline.core.buffers import size_of
 from feedline.core.context import Context
 from feedline.core.errors import FeedlineError
 from feedline.core.events import Effect, reading, report
+from feedline.core.lineage import SPARE
 from feedline.core.marks import CheckedPosition, Deferred
 from feedline.core.traces import astray, blame, locate, replay_check
 from feedline.stages.branching.accounting import ForkAccounting
 from feedline.stages.branching.junction import Junction
 from feedline.stages.branching.limit import Limit
-from feedline.stages.branching.lineage import follow_input
+from feedline.stages.branching.lineage import PartialBranch, follow_input
 from feedline.stages.branching.queues import ANCHOR, INDEX, ITEM, SIZE, TRACE, BranchQueue, Entry
 from feedline.stages.branching.token_lock import TokenLock
 
 _ANCHOR_EVERY = 128
-_NOW_AND_THEN = (False,) * 255 + (True,)
 _CLOSED = "The run was closed while it was being read."
 
 
@@ -80,7 +79,8 @@ class ForkBuffer:
     def join(self, branch: int, mark: Any) -> BranchQueue:
         """Add a branch at its own position. The input has to be open at the earliest of them."""
         position = None if mark is None else mark["input"]
-        reader = BranchQueue(branch, 0 if position is None else int(position["count"]))
+        start = 0 if position is None else int(position["count"])
+        reader = BranchQueue(branch, start, gets_all=self._junction.broadcasts)
         if mark is not None:
             self._read_before = max(self._read_before, reader.start, int(mark["read"]))
             if mark["trace"] is not None:
@@ -133,10 +133,9 @@ class ForkBuffer:
         source, trace, state, weighs = self._input.items, self._input.trace, reading, self._weighs
         owners: Sequence[BranchQueue]
         lock, unlock = self._input_lock.take, self._input_lock.give
-        log = reader.lineage.appender()
-        for renew_log in cycle(_NOW_AND_THEN):
-            if renew_log:
-                log = reader.lineage.appender()
+        order = reader.lineage if isinstance(reader.lineage, PartialBranch) else None
+        until_trim = 0
+        while True:
             if state.effects is not None and self._accounting is None:
                 self._start_accounting()
             while not waiting:
@@ -169,7 +168,11 @@ class ForkBuffer:
                 finally:
                     unlock(None)
             reader.last = entry = waiting.popleft()
-            log(entry[INDEX])
+            if order is not None:
+                if not until_trim:
+                    log, until_trim = order.appender(), SPARE
+                log(entry[INDEX])
+                until_trim -= 1
             if weighs:
                 reader.bytes_taken += entry[SIZE]
             if self._accounting is not None:

@@ -4,16 +4,35 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
-from feedline.core.lineage import Lineage, Order
+from feedline.core.lineage import NOWHERE, Lineage, Order
+from feedline.core.origins import MadeOf
 from feedline.core.stream import Stream
 
 SHARED_REACH = 1_000_000
 """The furthest back that the log of a junction's input is kept. A class of a `demux` may never come again."""
 
 
-class BranchLineage(Order):
-    """It is made before the junction's input is settled, and `follow_input` ties the two together."""
+class WholeBranch(Lineage):
+    """For a branch that gets every item, so that output `k` is input `k`."""
+
+    logs = True
+    input = NOWHERE
+
+    def __init__(self, next_input: Callable[[], int]) -> None:
+        super().__init__()
+        self.count = next_input
+
+    def made_of(self, outputs: Sequence[int]) -> list[MadeOf]:
+        return self.input.made_of(outputs)
+
+    def needs(self, source: Lineage) -> int:
+        return self.wanted()
+
+
+class PartialBranch(Order):
+    """For a branch that gets some of the items, and logs which."""
 
     def __init__(self, next_input: Callable[[], int]) -> None:
         super().__init__(None, next_input)
@@ -22,6 +41,10 @@ class BranchLineage(Order):
     def _logged(self) -> int:
         first, entries = self._log
         return first + len(entries)
+
+
+BranchLineage: TypeAlias = WholeBranch | PartialBranch
+"""It is made before the junction's input is settled, and `follow_input` ties the two together."""
 
 
 class _Branches(Lineage):

@@ -7,7 +7,7 @@ from typing import Any, Final, TypeAlias
 
 from feedline.core.marks import Position
 from feedline.core.traces import Trace
-from feedline.stages.branching.lineage import BranchLineage
+from feedline.stages.branching.lineage import BranchLineage, PartialBranch, WholeBranch
 
 Entry: TypeAlias = tuple[int, Trace, Position, int, Any]
 """One item of the input. It is a plain tuple, since a named one would cost more than the rest of a fork does."""
@@ -44,14 +44,15 @@ class BranchQueue(Queue):
 
     __slots__ = ("last", "lineage", "start", "stopped")
 
-    def __init__(self, branch: int, start: int) -> None:
+    def __init__(self, branch: int, start: int, *, gets_all: bool) -> None:
         super().__init__(branch)
         self.start = start
         """The index of the first item that it wants. After a restore, earlier ones are read for other branches."""
         self.last: Entry | None = None
         """The entry that it took last."""
         self.stopped = False
-        self.lineage = BranchLineage(lambda: start if self.last is None else self.last[INDEX] + 1)
+        kind = WholeBranch if gets_all else PartialBranch
+        self.lineage: BranchLineage = kind(lambda: start if self.last is None else self.last[INDEX] + 1)
 
     def trace(self) -> Trace:
         return (-1, None, None) if self.last is None else self.last[TRACE]
