@@ -270,8 +270,8 @@ class ForkBuffer:
         index, trace, anchor, *_ = reached
         if reader.waiting and (head := reader.waiting[0])[INDEX] <= index:
             position = head[ANCHOR].at(head[INDEX])
-        elif reader.start > index + 1:
-            position = anchor.at(reader.start)
+        elif reader.start > index + 1 or self._run.marks_every_item:
+            position = anchor.at(max(index + 1, reader.start))
         else:  # A restore need not read the last item again, so its trace is checked on the way here.
             position = CheckedPosition(anchor.at(index + 1), trace)
         return {"input": position, "read": index + 1, "trace": Deferred(replay_check, trace)}
