@@ -1,7 +1,8 @@
 """Kill workers and the trainer at random, break the network, and check each batch against an unbroken run.
 
-The first half of the time goes to short-lived trainers, each resumed with another number of workers. The second goes to
-one trainer, whose memory, descriptors and shared memory must stay flat. Linux only, since it reads /proc.
+A third of the time goes to short-lived trainers, each resumed with another number of workers. Then come two long-lived
+ones, whose memory, descriptors and shared memory must stay flat: one whose workers are killed, and one whose workers
+are left alone, since only an old worker can show a leak. Linux only, since it reads /proc.
 Before that, random plans that branch and join are checked for half as long again, and so are the parsers and states.
 A run of 300 s or more also passes each limit on files once, at its real size.
 """
@@ -30,9 +31,11 @@ SHARDS = "{00..11}.tar"
 HANG_SECONDS = 60
 FAULTS = [500, 502, 503, "mute", ("drop", 100), ("drop", 150_000), ("stall", 50_000)]
 
-# What the median may rise by, from the second quarter of the last trainer's life to the fourth. Shared memory swings
-# by one worker's slots as workers are replaced; to leak those of each dead one would add that much every few seconds.
-ALLOWED_GROWTH = {"trainer MB": 5, "worker MB": 5, "descriptors": 4, "threads": 3, "shared memory MB": 60}
+# What the median may rise by, from the second quarter of a trainer's life to the fourth. A worker's heap and its slots
+# grow until they fit its largest replies, of 8 MiB. The slots come and go with each worker that is replaced; to leak
+# those of each dead one would add that much every few seconds.
+TRAINER_GROWTH = {"trainer MB": 5, "descriptors": 4, "threads": 3, "shared memory MB": 75}
+WORKER_GROWTH = {"worker MB": 10}
 
 
 class Soak:
@@ -61,7 +64,7 @@ class Soak:
         self.counts["batches checked"] += 1
         return step
 
-    def live(self, seconds, workers):
+    def live(self, seconds, workers, kills_workers=True):
         """Run a trainer for that long from its first batch, kill it, and return what it used over time."""
         arguments = f"{self.server.url}/{SHARDS}", self.folder / "checkpoint.json", workers, self.pace
         job = psutil.Popen(
@@ -83,7 +86,7 @@ class Soak:
                     next_look = now + 0.25
                     with suppress(psutil.NoSuchProcess):
                         usage.append(usage_of(job))
-                if now >= next_kill:
+                if kills_workers and now >= next_kill:
                     next_kill = now + self.rng.uniform(1, 5)
                     self.kill_a_worker(job)
             time.sleep(self.rng.uniform(0, 2 * self.pace))
@@ -141,10 +144,10 @@ def usage_of(job):
     }
 
 
-def check_flat(usage):
+def check_flat(usage, allowances):
     quarter = len(usage) // 4
     grown = []
-    for name, allowed in ALLOWED_GROWTH.items():
+    for name, allowed in allowances.items():
         early, late = (statistics.median(look[name] for look in usage[k * quarter :][:quarter]) for k in (1, 3))
         print(f"{name}: {early:.1f} early, {late:.1f} late")
         grown += [name] * (late > early + allowed)
@@ -165,15 +168,17 @@ def main():
     assert not subprocess.run([sys.executable, *fuzz]).returncode, "Some generated files were misread."
     if options.seconds >= 300:
         assert all(list(map(limits.passes, limits.CASES))), "Some limits did not hold."
-    rng, half, start = random.Random(options.seed), options.seconds / 2, time.monotonic()
+    rng, third, start = random.Random(options.seed), options.seconds / 3, time.monotonic()
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         soak, workers = Soak(Path(folder), server, rng, options.pace), 0
-        while time.monotonic() - start < half:
+        while time.monotonic() - start < third:
             workers = rng.choice([count for count in range(5) if count != workers])
-            soak.live(rng.uniform(0, min(12, half / 4)), workers)
+            soak.live(rng.uniform(0, min(12, third / 3)), workers)
             print(f"{time.monotonic() - start:4.0f} s  {workers} workers  step {len(soak.expected):,}", flush=True)
-        print(f"One trainer on 2 workers for {half:.0f} s", flush=True)
-        check_flat(soak.live(half, 2))
+        print(f"One trainer for {third:.0f} s, whose workers are killed", flush=True)
+        check_flat(soak.live(third, 2), TRAINER_GROWTH)
+        print(f"One trainer for {third:.0f} s, whose workers are left alone", flush=True)
+        check_flat(soak.live(third, 2, kills_workers=False), TRAINER_GROWTH | WORKER_GROWTH)
     print(", ".join(f"{count:,} {what}" for what, count in sorted(soak.counts.items())))
     assert len(soak.counts) == 4, "Some kind of fault never happened. Run for longer."
     print("Every batch equalled the unbroken run's.")
