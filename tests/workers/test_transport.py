@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+import feedline as fl
 from feedline.stages.collate import Collate
 from feedline.workers.memory import SLOTS
 from feedline.workers.pickling import Parcel, unpack
@@ -128,3 +129,12 @@ def test_a_batch_of_tensors_is_stacked_on_the_way_where_it_can_be(dtype):
     batch = deferring(Collate())(rows)
     assert isinstance(batch, Stack) == (dtype is torch.float32)
     assert torch.equal(travelled(batch), torch.stack(rows))
+
+
+def test_packed_batches_of_tensors_come_whole_from_a_lane_in_a_worker():
+    documents = fl.items(range(60)).shuffle(buffer_size=7).map(lambda n: np.full(1 + n % 9, n))
+    pipe = documents.pack(16).batch(3).collate(to="torch")
+    with fl.Loader(pipe, workers=1) as loader:
+        found = list(loader)
+    assert {type(field) for batch in found for field in batch.values()} == {torch.Tensor}
+    torch.testing.assert_close(found, list(pipe))

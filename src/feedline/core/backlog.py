@@ -18,7 +18,7 @@ from feedline.core.buffers import BufferSize, BufferSpec, buffer_spec, size_of
 from feedline.core.marks import Deferred, Position, SharedNumbers
 from feedline.core.stage import Stage, Trait, anywhere
 from feedline.core.stream import Stream
-from feedline.core.traces import OTHER_ROWS, Summed, Trace, astray, plus_checksums, replay_check
+from feedline.core.traces import OTHER_ROWS, RunningChecksum, Summed, Trace, astray, replay_check
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -91,11 +91,10 @@ class Backlog:
         self._released = SharedNumbers()
         self._admitted: list[Any] = []
         self._originals: dict[int, Any] = {}
-        self._sums = not store and anywhere(Trait.CHECKSUMS, source)
-        self._sum = 0
-        """Of the checksums of all items read. The last item's alone would miss earlier passes of a cycle."""
+        first_sum, last_sum = (mark or {}).get("sums", (0, None))
+        self.checksum = RunningChecksum(first_sum) if not store and anywhere(Trait.CHECKSUMS, source) else None
         self._sums_before: dict[int, int] = {}
-        self._plain = self._max_bytes is None and not store and not self._sums
+        self._plain = self._max_bytes is None and not store and not self.checksum
         """Whether holding an item takes no more than putting it into `held`."""
         if mark is not None:
             self.read, self.ended = int(mark["read"]), bool(mark["ended"])
@@ -106,8 +105,7 @@ class Backlog:
                     self._hold(index, portable.unpack(item))
                 self._take_copy()
             else:
-                expected, (first_sum, last_sum) = mark["trace"], mark.get("sums", (0, None))
-                self._sum = int(first_sum)
+                expected = mark["trace"]
                 ctx.on_restore(lambda: self._replay(indices, expected, last_sum))
         ctx.holding.append(self.held)
         ctx.on_close(self._close)
@@ -174,7 +172,7 @@ class Backlog:
             self.nbytes -= self._sizes.pop(index)
         if self._store:
             del self._originals[index]
-        if self._sums:
+        if self.checksum:
             del self._sums_before[index]
         return self.held.pop(index)
 
@@ -188,7 +186,7 @@ class Backlog:
     def trace(self) -> Trace | Summed | None:
         """For the cursor of a stage that gives on only items that it held."""
         last = None if self.ended or self._store else self.input.trace()
-        return Summed(last, self._sum) if self._sums else last
+        return Summed(last, self.checksum.total) if self.checksum else last
 
     def mark(self) -> dict[str, Any]:
         oldest = self.oldest
@@ -199,8 +197,8 @@ class Backlog:
         if self._store:
             return mark | {"items": Deferred(_stored, self._admitted, *changes)}
         mark["trace"] = Deferred(replay_check, self.input.trace()) if replayed and not self.ended else None
-        if self._sums:
-            mark["sums"] = self._sums_before.get(oldest, self._sum), self._sum
+        if self.checksum:
+            mark["sums"] = self._sums_before.get(oldest, self.checksum.total), self.checksum.total
         return mark
 
     def _releases(self) -> int:
@@ -220,21 +218,12 @@ class Backlog:
         if self._max_bytes is not None:
             self._sizes[index] = size = size_of(item)
             self.nbytes += size
-        if self._sums:
-            self._sums_before[index] = self._sum
-            self._add_checksum()
-
-    def _add_checksum(self) -> None:
-        self._sum = plus_checksums(self._sum, [self.input.trace()])
+        if self.checksum:
+            self._sums_before[index] = self.checksum.total
+            self.checksum.add(self.input)
 
     def _pass_over(self, n: int) -> int:
-        if not self._sums:
-            return self.input.skip(n)
-        for done in range(n):
-            if not self.input.skip(1):
-                return done
-            self._add_checksum()
-        return n
+        return self.checksum.skip(self.input, n) if self.checksum else self.input.skip(n)
 
     def _take_copy(self) -> None:
         self._copy = dict(self._originals) if self._store else SharedNumbers(self.held)
@@ -251,14 +240,14 @@ class Backlog:
                     raise self._ctx.diverged(f"its input ended before item {index:,}, which it had given before")
                 if index in kept:
                     self._hold(index, item)
-                elif self._sums:
-                    self._add_checksum()
+                elif self.checksum:
+                    self.checksum.add(self.input)
                 at = index + 1
             if self.ended and next(self._items, _END) is not _END:
                 raise self._ctx.diverged(f"its input goes on past the {self.read:,} items that it gave before")
             if expected is not None and (how := astray(self.input.trace(), expected)):
                 raise self._ctx.diverged(f"the replay of its input {how}")
-            if last_sum not in (None, self._sum):
+            if self.checksum and last_sum not in (None, self.checksum.total):
                 raise self._ctx.diverged(f"the replay of its input {OTHER_ROWS}")
         self._take_copy()
 

@@ -74,6 +74,8 @@ def size_of(item: Any, _depth: int = 0) -> int:
         return item.nbytes  # type: ignore[no-any-return]
     if kind is dict and _depth <= 32:
         parts: Any = item.values()
+    elif kind is tuple and _depth <= 32:
+        parts = item
     elif isinstance(item, _TEXT):
         return len(item)
     elif isinstance(item, _NUMBERS) or item is None or _depth > 32:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
 from feedline.core.journals import Entry, journal_name, since_upstream, skipping_nodes
-from feedline.core.marks import Position, Since
+from feedline.core.marks import Since
 from feedline.core.remainder import Remainder, leaves_out
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Share, Stage, Trait, transparent
@@ -169,10 +169,9 @@ class Context:
 
     def _stream(self, cursor: Cursor) -> Stream:
         stream = Stream(self, cursor, self.start)
-        restarts = cursor.mark is None and not isinstance(cursor, Following)
-        if restarts and (since := since_upstream(self.lane, skipping_nodes(self.stage), self.passes)):
+        if cursor.mark is None and not isinstance(cursor, Following):
             # Another branch of a fork may have a mark that is further on in the same journals.
-            stream.position = lambda: Position(stream.count(), stream.count(), since)  # type: ignore[method-assign]
+            stream.start_mark = since_upstream(self.lane, skipping_nodes(self.stage), self.passes) or None
         return stream
 
     def _pass_over(self, stream: Stream, n: int, expected: list[int | str] | None) -> None:

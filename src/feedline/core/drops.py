@@ -8,7 +8,6 @@ records were held, without the old function.
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -74,19 +73,17 @@ class _Kept(SpanLog[_Page]):
         return from_inputs([*map(self._input_of, outputs)])
 
     def _input_of(self, output: int) -> tuple[Lineage, int]:
-        firsts, pages = self._log
-        if (at := bisect_right(firsts, output) - 1) < 0:
+        page, since = self.entry_at(output)
+        if since < 0:
             return NOWHERE, 0
-        counted, stop = 0, output - firsts[at] + 1
+        counted, stop = 0, since + 1
         while counted < stop:
-            counted, stop = stop, stop + pages[at].flags.count(YES, counted, stop)
-        return self._input, pages[at].start + stop - 1
+            counted, stop = stop, stop + page.flags.count(YES, counted, stop)
+        return self._input, page.start + stop - 1
 
     def needs(self, source: Lineage) -> int:
-        wanted = self.wanted()
-        firsts, pages = self._log
-        at = max(0, bisect_right(firsts, wanted) - 1)
-        return pages[at].start + max(0, wanted - firsts[at])
+        page, since = self.entry_at(self.wanted())
+        return page.start + max(0, since)
 
 
 class DropLog:

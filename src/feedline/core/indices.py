@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _FIRST = itemgetter(0)
 _BLOCK = 2048
-_FIRST_BLOCK = 128
-"""Blocks start short, since a mix of many sources may want only a few items of each."""
+_FIRST_BLOCK = 512
+"""A mix of many sources may want only a few items of each. To shuffle still fewer would take no less time."""
 _RECALLED_BLOCKS = 32
 
 

@@ -297,6 +297,12 @@ class SpanLog(Lineage, Generic[T]):
         """The index of the first entry that holds for this output or a later one."""
         return max(0, bisect_right(self._log[0], output) - 1)
 
+    def entry_at(self, output: int) -> tuple[T, int]:
+        """The entry that holds for an output, and how far into its run that is. Negative if the log starts later."""
+        firsts, entries = self._log
+        at = max(0, bisect_right(firsts, output) - 1)
+        return entries[at], output - firsts[at]
+
 
 class Picks(SpanLog[tuple[Lineage, int, int, "int | None"]]):
     """For a stage each of whose outputs comes from one item of one input, such as `skip`, `concat` or `flatmap`.

@@ -35,8 +35,8 @@ class ReadAheadChunk:
     """Up to `n` items of a stream, with all that the consumer must meet in its turn: effects, an error, the end.
 
     `demanded` says that the consumer is waiting for the first of them. The chunk ends early at the item that takes
-    `nbytes` to `max_bytes`, and within a few items after `max_seconds`. With `exact` it takes the position after
-    each item, and otherwise only the last, unless the run needs them all.
+    `nbytes` to `max_bytes`, and within a few items after `max_seconds`. It takes the position after the last
+    item only, unless the stream or the run needs them all.
     """
 
     __slots__ = ("after", "at_end", "congested", "effects", "ended", "error", "items", "nbytes", "positions", "traces")
@@ -47,7 +47,6 @@ class ReadAheadChunk:
         n: int,
         *,
         demanded: bool,
-        exact: bool = False,
         max_bytes: int | None = None,
         max_seconds: float | None = None,
     ) -> None:
@@ -68,7 +67,7 @@ class ReadAheadChunk:
         self.traces: Sequence[Trace] = traces
         """The trace after each item, and one more if the stream ended."""
         lineage, start = stream.lineage, stream.count()
-        exact = (exact or stream.ctx.run.marks_every_item) and n > 1
+        exact = n > 1 and (stream.counts_in_mark or stream.ctx.run.marks_every_item)
         recalled = lineage.recalls and n >= _FEWEST_RECALLED and not exact
         kept_from, lineage.kept_from = lineage.kept_from, min(lineage.kept_from, start)
         outer = reading.effects, reading.ahead, reading.congested

@@ -10,12 +10,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, compress, islice, repeat
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.lineage import Counted, Lineage, Through, Transparent
 from feedline.core.marks import CheckedPosition, Position
-from feedline.core.stage import Trait
+from feedline.core.stage import Trait, anywhere
 from feedline.core.traces import FilePlace, Summed, Trace
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ class Stream:
         self.held: Container[int] | None = None
         """If a backlog reads this stream, the numbers of the outputs that it holds."""
         self.has_marks = cursor.mark is not None
+        self.start_mark: Any = None
+        """Stands in for the marks of a stage that has none, and so is restored from its start."""
         self._cursor = cursor
         self._own = iter(cursor.items)
         # `compress` takes a ticket only after an item has come, so the tickets left count the items at C speed.
@@ -93,6 +96,11 @@ class Stream:
             if cursor.trace is not None and Trait.KEEPS_NUMBERS in traits:
                 self.trace = cursor.trace  # type: ignore[method-assign, assignment]
 
+    @cached_property
+    def counts_in_mark(self) -> bool:
+        """Whether a stage that reads it ahead has to take its position after every item."""
+        return anywhere(Trait.COUNTS_IN_MARK, self.ctx.stage)
+
     def count(self) -> int:
         """The number of outputs since the start of the pass, those before a restore included."""
         return self._total - self._tickets_left()
@@ -100,7 +108,9 @@ class Stream:
     def position(self) -> Position:
         count, mark = self.count(), self._cursor.mark
         if mark is None:
-            return Position(count, count, None)
+            start = Position(count, count, self.start_mark)
+            checked = count and self._cursor.trace and isinstance((trace := self.trace())[1], Summed)
+            return CheckedPosition(start, trace) if checked else start
         if self._transparent:
             earlier: Position = mark()
             return earlier if earlier.count == count else CheckedPosition(earlier.at(count), self.trace())

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from typing import Any, NamedTuple, Protocol, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, overload
 
 from feedline.core.origins import MadeOf, members_of, origins_in
 from feedline.core.terminal import printable
+
+if TYPE_CHECKING:
+    from feedline.core.stream import Stream
 
 _MOST_PLACES_NAMED = 32
 
@@ -46,7 +49,7 @@ class Summed(NamedTuple):
     A stage with several such inputs adds up those of all, since its last item may come from one that has not changed.
     """
 
-    before: Trace | Summed | None
+    before: FilePlace | Trace | Summed | None
     checksum: int
 
 
@@ -131,6 +134,26 @@ def checksum_in(trace: Trace) -> int | None:
 
 def plus_checksums(total: int, traces: Iterable[Trace]) -> int:
     return sum((checksum_in(trace) or 0 for trace in traces), total) % MODULUS
+
+
+class RunningChecksum:
+    """Of all the items that a stage has read. The last one's alone would miss other inputs, and a cycle's past."""
+
+    def __init__(self, total: int) -> None:
+        self.total = int(total)
+
+    def add(self, stream: Stream, item: Any = None) -> Any:
+        """Count the item last read from a stream. It returns `item`, so that it can be mapped over the stream."""
+        self.total = plus_checksums(self.total, [stream.trace()])
+        return item
+
+    def skip(self, stream: Stream, n: int) -> int:
+        """`stream.skip`, one item at a time so that each is counted."""
+        for done in range(n):
+            if not stream.skip(1):
+                return done
+            self.add(stream)
+        return n
 
 
 def replay_check(trace: Trace) -> list[int | str]:

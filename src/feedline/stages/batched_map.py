@@ -14,7 +14,6 @@ from feedline.core import events
 from feedline.core.context import Context
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
-from feedline.core.stage import Trait, anywhere
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace, blame, locate
 from feedline.stages.maps import Map, Stopped
@@ -59,7 +58,6 @@ class _Calls:
         self._results: list[Any] | None = None
         self._given = 0
         self._size = 1
-        self._exact = anywhere(Trait.COUNTS_IN_MARK, stage.source)
 
     def position(self) -> Position:
         if self._chunk is None or self._before is None:
@@ -77,7 +75,6 @@ class _Calls:
             stream,
             size,
             demanded=events.demanded(),
-            exact=self._exact,
             max_bytes=_MOST_BYTES,
             max_seconds=_MOST_SECONDS,
         )

@@ -15,12 +15,15 @@ from typing import Any
 
 import cloudpickle
 
+from feedline.core.traces import FilePlace, Summed
 from feedline.workers import definitions
 from feedline.workers.blocks import blocks
 from feedline.workers.by_name import reduce_by_name
 from feedline.workers.stacks import LARGE_ARRAY, Stack
 
 _ALIGNMENT = 64
+_PLAIN_TUPLES = frozenset({FilePlace, Summed})
+"""A host sends them with every item. The usual pickle of a named tuple takes a Python call more at each end."""
 _OWN_CLASSES: set[type] = set()
 """Those of feedline's classes that have been found to go by name, which takes long to find out."""
 
@@ -159,6 +162,8 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is self._ndarray:
             return self._reduce_array(obj)
+        if kind in _PLAIN_TUPLES:
+            return tuple.__new__, (kind, tuple(obj))
         if kind is Stack:
             return (_from_numpy, (Stack(obj.rows),)) if obj.as_tensor else self._reduce_array(obj)
         if kind is self._tensor:

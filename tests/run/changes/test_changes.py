@@ -4,12 +4,15 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 
 import pytest
 
 import feedline as fl
+from feedline.extend import Cursor, Unary, attach
 from tests.resuming import streamed
 from tests.run.lanes.test_order import in_turn, merged, ranks_of
 from tests.run.test_samples import PIPES
@@ -147,6 +150,23 @@ def padded(pipe):
     return pipe.concat(fl.items([[]] * 200))
 
 
+def joined(ref):
+    return (
+        fl.items(range(400))
+        .zip_with_iter(padded(padded(ref)).enumerate(), int, itemgetter(0))
+        .map(lambda pair: pair[1][1])
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Traced(Unary):
+    name = "traced"
+
+    def open(self, ctx, mark):
+        stream = ctx.open(self.source, mark)
+        return Cursor(stream.items, stream.position, trace=stream.trace)
+
+
 PASSING_OVER_ROWS = {
     "mix": three,
     "mix by size": partial(three, by=len),
@@ -160,6 +180,29 @@ PASSING_OVER_ROWS = {
     "mux": lambda rows: padded(rows(range(30))).mux(padded(rows(range(30, 60)))),
     "zip": lambda rows: padded(rows(range(30))).zip(padded(rows(range(30, 60)))).map(flat),
     "zip_longest": lambda rows: rows(range(30)).zip_longest(rows(range(30, 60)), fill_value=[]).map(flat),
+    "zip_with_iter": lambda rows: joined(rows(range(60))),
+    "zip_with_iter, left": lambda rows: (
+        rows(range(60)).enumerate().zip_with_iter(fl.items(range(999)), itemgetter(0), int).map(lambda pair: pair[0][1])
+    ),
+    "concat": lambda rows: rows(range(2)).concat(rows(range(2, 60))),
+    "cycle": lambda rows: rows(range(60)).cycle(1),
+    "apply": lambda rows: rows(range(60)).apply(iter),
+    "apply, shuffle": lambda rows: rows(range(60)).apply(iter).shuffle(buffer_size=3),
+    "in_memory_cache, shuffle": lambda rows: rows(range(60)).in_memory_cache().shuffle(buffer_size=3),
+    "skips, apply": lambda rows: rows(range(60)).map(list, on_error="skip").apply(iter),
+    "a user's stage, shuffle": lambda rows: attach(rows(range(60)), Traced).shuffle(buffer_size=3),
+    "apply, mix": lambda rows: three(lambda numbers: rows(numbers).apply(iter)),
+    "in_memory_cache": lambda rows: rows(range(60)).in_memory_cache(),
+    "enumerate": lambda rows: rows(range(60)).enumerate().map(itemgetter(1)),
+    "header": lambda rows: rows(range(60)).header(999),
+    "filter": lambda rows: rows(range(60)).filter(bool),
+    "prefetch": lambda rows: rows(range(60)).prefetch(3),
+    "demux": lambda rows: rows(range(60)).demux(2, lambda row: 0)[0],
+    "unzip": lambda rows: rows(range(60)).map(lambda row: [row]).unzip(1)[0],
+    "groupby": lambda rows: rows(range(60)).groupby(lambda row: row[0] % 2, group_size=2).map(flat),
+    "bucket_by": lambda rows: rows(range(60)).bucket_by(lambda row: row[0] % 2, 2).map(flat),
+    "bucketbatch": lambda rows: rows(range(60)).bucketbatch(2, batch_num=2).map(flat),
+    "max_token_bucketize": lambda rows: rows(range(60)).max_token_bucketize(128, buffer_size=4).map(flat),
     "fork": lambda rows: fl.Pipe.zip(*rows(range(60)).fork(2)).map(flat),
 }
 
@@ -433,3 +476,15 @@ def test_a_blocklist_of_one_record_is_noticed_in_a_state_between_two_marks_of_a_
     for given, state in states:
         rest = set(flat(changed(pipe(max(given) - 1), state)))
         assert rest == set(range(1, 3001)) - given
+
+
+def test_packed_rows_resume_through_a_generator_that_reads_ahead_on_a_thread():
+    def on_a_thread(items):
+        with ThreadPoolExecutor(1) as thread:
+            ahead = [thread.submit(next, items, None) for _ in range(300)]
+            yield from filter(None, (item.result() for item in ahead))
+
+    pipe = rows_of([30] * 60, range(60), split=True).apply(on_a_thread).shuffle(buffer_size=3)
+    for count in range(1, 20):
+        seen, state = saved(pipe, count)
+        assert seen + list(changed(pipe, state)) == list(pipe)

@@ -68,6 +68,23 @@ def test_streams_skips_and_states_are_those_of_no_workers(lanes, workers):
                 assert [step[:2] for step in trail(resumed)] == [step[:2] for step in expected[cut + 1 :]]
 
 
+@pytest.mark.parametrize("collating", [{}, {"dtype": "int64"}])
+def test_packed_batches_arrive_whole_and_writable(collating):
+    def document(n):
+        return {"tokens": np.full(1 + n % 9, n, np.int16 if n == 20 else np.int32), "url": str(n)}
+
+    def described(batch):
+        found = [
+            (name, type(value), getattr(value, "dtype", None), [*map(list, value)]) for name, value in batch.items()
+        ]
+        batch["positions"][:] = batch["segment_ids"][:] = 7
+        return found
+
+    pipe = slid(60).map(document).pack(16, split=False, keep="url").batch(3).collate(**collating)
+    with hosted(pipe, workers=1) as loader:
+        assert list(map(described, loader)) == list(map(described, pipe))
+
+
 def test_each_lane_has_a_process_of_its_own_that_also_maps():
     pipe = slid(40).map(lambda n: os.getpid()).batch(5)
     with hosted(pipe, lanes=2, workers=2) as loader:
@@ -137,6 +154,16 @@ def test_an_item_that_kills_or_hangs_its_host_is_named_after_the_items_before_it
     assert seen == order[: order.index(17)]
     with pytest.raises(fl.WorkerError, match=rf"map\(faulty\), on item {order.index(17)}\b.*{message}"):
         raise error
+
+
+@pytest.mark.filterwarnings("ignore:.*share")
+def test_an_item_that_kills_its_host_is_named_where_ranks_share_the_lane():
+    order = list(slid(400))
+    pipe = slid(400).map(lambda n: os._exit(7) if n == order[300] else n)
+    loader = hosted(pipe, workers=1, lanes=1, rank=0, world_size=2, uneven="keep")
+    seen, error = until_error(loader, fl.WorkerError)
+    assert seen == order[:300:2] and "on item 300" in str(error)
+    assert loader.stats()["worker_restarts"] == 3
 
 
 def test_an_error_keeps_its_type_and_note_and_comes_after_the_items_before_it():

@@ -162,6 +162,9 @@ def test_a_field_that_is_not_kept_or_not_there_is_named():
         lambda n: np.arange(n % 11, dtype=np.uint16),
         lambda n: np.arange(n % 11, dtype=np.int32 if n == 20 else np.int16),
         lambda n: np.full((n % 11, 2), n, np.float32),
+        lambda n: np.arange(2 * (n % 11))[:: 2 if n % 5 else -2],
+        lambda n: np.arange(2 * (n % 11)).reshape(2, -1).T,
+        lambda n: np.arange(n % 11, dtype=">i4"),
         lambda n: {"input_ids": [n] * (n % 11), "attention_mask": np.ones(n % 11, bool)},
     ],
 )

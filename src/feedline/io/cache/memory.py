@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import zlib
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from operator import length_hint
@@ -25,9 +25,9 @@ from feedline.core.lineage import Through
 from feedline.core.marks import Deferred
 from feedline.core.run_state import RunState
 from feedline.core.skips import RelayedSkips
-from feedline.core.stage import Length, Share, Trait, Unary
+from feedline.core.stage import Length, Share, Trait, Unary, anywhere
 from feedline.core.stream import Cursor, Stream, drain
-from feedline.core.traces import numbers_in
+from feedline.core.traces import Summed, numbers_in, replay_check
 
 _MOST_SKIPS_IN_A_ROW = 10**8
 """A state that claims more is damaged."""
@@ -98,9 +98,14 @@ class InMemoryCache(Unary):
                 if not 0 < count <= _MOST_SKIPS_IN_A_ROW:
                     raise ValueError(f"{count} skips before one item")
                 skipped.messages[int(index)] = [f"{self.label} left out an error that its input had skipped."] * count
+        reading: _Warm | _Cold
         if (whole := memory.whole) and whole.continues(given, checksum, skipped.journals):
-            return _Warm(ctx, whole, given).cursor()
-        return _Cold(self, ctx, given, checksum, skipped).cursor(memory)
+            cursor = (reading := _Warm(ctx, whole, given)).cursor()
+        else:
+            cursor = (reading := _Cold(self, ctx, given, checksum, skipped)).cursor(memory)
+        if anywhere(Trait.CHECKSUMS, self.source):
+            cursor.trace = lambda: Summed(None, reading.checksum)
+        return cursor
 
 
 class _Warm:
@@ -113,12 +118,16 @@ class _Warm:
     def _given(self) -> int:
         return len(self._whole.items) - length_hint(self._rest)
 
+    @property
+    def checksum(self) -> int:
+        return self._whole.checksums[self._given]
+
     def cursor(self) -> Cursor:
         items = self._with_skips() if self._whole.skipped.messages else self._rest
         return Cursor(items, self._mark, lineage=Through(self._whole.input))
 
     def _mark(self) -> dict[str, Any]:
-        return _mark(self._given, self._whole.checksums[self._given], self._whole.skipped, self._relay)
+        return _mark(self._given, self.checksum, self._whole.skipped, self._relay)
 
     def _with_skips(self) -> Iterator[Any]:
         messages, count = self._whole.skipped.messages, len(self._whole.items)
@@ -142,7 +151,7 @@ class _InputRun(RunState):
 
 class _Cold:
     def __init__(self, stage: InMemoryCache, ctx: Context, given: int, checksum: int, skipped: _Skipped) -> None:
-        self._stage, self._given, self._checksum, self._skipped = stage, given, checksum, skipped
+        self._stage, self._given, self.checksum, self._skipped = stage, given, checksum, skipped
         self._may_skip, self._relay = Trait.SKIPS_ERRORS in stage.traits, RelayedSkips(ctx)
         self._run = _InputRun(ctx.run, skipped.journals)
         root = Context(self._run, stage, ctx.lane, ctx.share, (0,) * len(ctx.passes), ctx.lanes)
@@ -157,15 +166,17 @@ class _Cold:
         return Cursor(items, self._mark, lineage=Through(self._input))
 
     def _mark(self) -> dict[str, Any]:
-        return _mark(self._given, self._checksum, self._skipped, self._relay)
+        return _mark(self._given, self.checksum, self._skipped, self._relay)
 
     def _input_checksum(self) -> int:
-        return zlib.crc32(str(numbers_in(self._input.trace())).encode())
+        return _crc(replay_check(self._input.trace()))
 
     def _restore(self) -> None:
         with self._run.replay.under_way():
             done = self._input.skip(self._given - 1) + drain(self._input.items, 1)
-        if done < self._given or self._input_checksum() != self._checksum:
+        saved, self.checksum = self.checksum, self._input_checksum()
+        # That of format 1 leaves out the checksums of packed rows.
+        if done < self._given or saved not in (self.checksum, _crc(numbers_in(self._input.trace()))):
             raise StateError(
                 f"{self._stage.label} cannot be restored: its input did not repeat its first {self._given:,} items.\n"
                 "Put changed files back, and draw random numbers through random_map or seed_globals=True. "
@@ -177,7 +188,7 @@ class _Cold:
             for item in self._input.items:
                 if self._may_skip:
                     report(partial(self._count_skips, self._given))
-                self._given, self._checksum = self._given + 1, self._input_checksum()
+                self._given, self.checksum = self._given + 1, self._input_checksum()
                 yield item
         except Exception:
             report(partial(self._count_skips, self._given))
@@ -206,7 +217,7 @@ class _Cold:
             if most_bytes is not None:
                 size += size_of(item)
             whole.items.append(item)
-            whole.checksums.append(self._checksum)
+            whole.checksums.append(self.checksum)
             yield item
 
         def keep() -> None:
@@ -216,6 +227,10 @@ class _Cold:
             report(keep)  # Skips are noted only when the consumer reaches them, so until then the pass is not whole.
         else:
             keep()
+
+
+def _crc(numbers: Sequence[int | str]) -> int:
+    return zlib.crc32(str(numbers).encode())
 
 
 def _mark(given: int, checksum: int, skipped: _Skipped, relay: RelayedSkips) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from feedline.core.events import report
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.run_state import Resources, RunState
-from feedline.core.stage import Stage, Trait, anywhere
+from feedline.core.stage import Stage
 from feedline.core.stream import Stream
 from feedline.run.hosting.marks import MarkSender
 from feedline.run.hosting.messages import Event, Opening, OriginsRequest, PackedOrigins, Piece, Reply, Request
@@ -66,7 +66,6 @@ class _Lane:
         self.ctx.readings = opening.readings
         self.opening = opening
         self.serial = 0
-        self._exact = anywhere(Trait.COUNTS_IN_MARK, plan)
         self.marks = MarkSender()
 
     def restore(self) -> None:
@@ -85,7 +84,7 @@ class _Lane:
     def read(self, request: Request) -> Iterator[tuple[Piece, Position | None]]:
         deadline, room = perf_counter() + request.seconds, request.max_bytes
         # A mark's logs end where its reply does. So each reply starts with a mark, from which later items are counted.
-        for size in chain([1], repeat(1 if self._exact else request.spacing)):
+        for size in chain([1], repeat(1 if self.stream.counts_in_mark else request.spacing)):
             chunk = ReadAheadChunk(self.stream, size, demanded=True, max_bytes=max(1, room))
             events = {0: self.take_events()} if self.events else {}
             for index in sorted(chunk.effects):

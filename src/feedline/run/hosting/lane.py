@@ -206,7 +206,7 @@ class _Reader:
         return trace[0], trace[1], self.lineage.last_item()
 
     def runs(self) -> Iterator[Iterator[Any]]:
-        queue = self._queue
+        queue, complete = self._queue, self._stage.left.complete
         while not self._stopped:
             if (local := self._reading_here()) is not None:
                 if not self._local_until_replayed:
@@ -218,7 +218,7 @@ class _Reader:
             elif queue.spent:
                 queue.finish(queue.pop())
             elif queue.chunks:
-                yield queue.run()
+                yield queue.run() if complete is None else map(complete, queue.run())
             elif self._last_piece:
                 return
             else:

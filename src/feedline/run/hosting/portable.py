@@ -13,6 +13,7 @@ from feedline.core.buffers import size_of
 from feedline.core.indices import Indices
 from feedline.core.stage import Stage, Trait, anywhere, rewrite, walk
 from feedline.run.hosting.host import ForwardedHandler
+from feedline.stages.grouping.stacked_rows import Collating
 
 MOST_LIST_BYTES = 32 * 2**20
 _IMMUTABLE = (str, bytes, int, float, PurePath, type(None))
@@ -54,13 +55,16 @@ class LeftBehind:
     """The user's `on_error` functions. A host skips each error, and the function then has its say here."""
     lists: list[tuple[Sequence[Any], Sequence[Any]]]
     """The user's lists, each with a copy of what it held."""
+    complete: Callable[[Any], Any] | None
+    """Makes an item of what a host sends for it, where that is a smaller form."""
 
     def lists_changed(self) -> bool:
         return any(len(now) != len(then) or not all(map(operator.is_, now, then)) for now, then in self.lists)
 
 
 def for_hosts(plan: Stage) -> tuple[Stage, LeftBehind]:
-    left = LeftBehind([], [])
+    plan, complete = plan.for_sending() if isinstance(plan, Collating) else (plan, None)
+    left = LeftBehind([], [], complete)
 
     def leave(stage: Any) -> Any:
         if _has_handler(stage):

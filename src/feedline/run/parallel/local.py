@@ -127,6 +127,8 @@ class LocalRunner(KernelRunner):
             self._choice = ctx.run.resources.get((job, _Choice), lambda: _Choice(always))
         # The beacon names an item by its count, and by the pass and reading that it is counted in.
         self._first_number = seeds.key(ctx.passes, ctx.readings, ctx.share) >> (_COUNT_BITS + 1) << _COUNT_BITS
+        self._number = 0
+        """That of the last item read. To ask the stream for every item would cost as much as the rest of the loop."""
         self._untimed = 0
         """How many calls come before the next that is timed."""
         self._spacing = 1
@@ -144,6 +146,9 @@ class LocalRunner(KernelRunner):
         assert self._choice is not None
         self._choice.observe(items * self._calls_per_item, ticket.seconds, ticket.nbytes, ticket.seconds)
 
+    def skipped(self, items: int) -> None:
+        self._number += items
+
     def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
         self.kernel.prepare()
         calls = self.kernel.calls[self._steps.start : self._steps.stop]
@@ -151,26 +156,28 @@ class LocalRunner(KernelRunner):
             calls[-1] = (*calls[-1][:2], deferring(calls[-1][2]))
         plain = len(calls) == 1 and is_plain(calls[0][1]) and not self._batched and self._supervision.fatal is None
         left = -1 if n is None else n
-        count, items, supervision = stream.count, stream.items, self._supervision
+        items, supervision = stream.items, self._supervision
         while left and not (n is None and self.wants_pool):
             size = _TIMED_EVERY_ITEMS if self._choice is None else max(1, self._untimed)
             size, timed = size if n is None else min(size, left), self._choice is not None and not self._untimed
             done = 0
             if plain and not timed:
                 # The same as `_call`, with all that is rarely needed left out.
-                (index, _, call), first = calls[0], self._first_number
+                index, _, call = calls[0]
                 step = self._local.first_step + index
+                first = self._number = self._first_number + stream.count()
                 for item in islice(items, size):
                     beacon = supervision.beacon
-                    beacon[2], beacon[1] = first + count(), step
+                    beacon[2] = self._number = self._number + 1
+                    beacon[1] = step
                     try:
                         item = call(item)
                     except Exception as error:
                         beacon[1] = UNTIMED
                         item = self._outcome(Halt(index, Caught(error)), item, stream)
                     beacon[1] = UNTIMED
-                    done += 1
                     yield item
+                done = self._number - first
             else:
                 for item in islice(items, size):
                     done += 1

@@ -92,6 +92,9 @@ class KernelRunner:
     def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
         raise NotImplementedError
 
+    def skipped(self, items: int) -> None:
+        pass
+
     def _steps_needed(self, count: int) -> int:
         return self.deciding_steps if count <= self.unwanted_until else self._steps.stop
 

@@ -16,7 +16,6 @@ from feedline.core.events import demanded
 from feedline.core.marks import Position
 from feedline.core.read_ahead import ReadAheadChunk
 from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
-from feedline.core.stage import Trait, anywhere
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 from feedline.run.parallel.chunk_size import CHUNK_BYTES, ChunkSizer
@@ -46,6 +45,9 @@ class ChunkRunner(Protocol):
 
     def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
         """The results for `n` items, or for as many as are not worth sending, each made here when it is asked for."""
+
+    def skipped(self, items: int) -> None:
+        """The stream has passed over some items, perhaps between two results of `call_here`."""
 
     def send(self, items: list[Any], traces: Sequence[Trace], end: int, made: list[Any]) -> Ticket:
         """Submit some items. `end` is the stream's count after the last, and `made` gathers the results."""
@@ -79,7 +81,6 @@ class _SentChunk(QueuedChunk):
 class Window:
     def __init__(self, stream: Stream, runner: ChunkRunner, placement: Placement) -> None:
         self._input, self._runner = stream, runner
-        self._exact = anywhere(Trait.COUNTS_IN_MARK, stream.ctx.stage)
         self._max_items = placement.scheduled_tasks or sys.maxsize
         self._max_bytes = placement.max_bytes or sys.maxsize
         self._windows: set[Window] = stream.ctx.run.shared.setdefault((placement, Window), set())
@@ -140,7 +141,6 @@ class Window:
                 self._input,
                 size if may_read_ahead else 1,
                 demanded=not chunks and demanded(),
-                exact=self._exact,
                 # Threads are given no copy, and weighing would cost more than their hand-over.
                 max_bytes=min(CHUNK_BYTES, self._max_bytes) if self._runner.pool.remote else None,
             )
@@ -240,7 +240,8 @@ class Window:
                 chunk.ticket.cancel()
                 self._send(chunk)
         if done < n and not self._input_ended:
-            done += self._input.skip(n - done)
+            done += (passed := self._input.skip(n - done))
+            self._runner.skipped(passed)
             queue.current = self._front = None
         return done
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import zlib
+from array import array as typed_array
 from collections.abc import Mapping
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -57,8 +59,7 @@ class Rows:
         self._bare: str | None = None
         """The name of the only field, if the items have nothing else. Their arrays then need no wrapping."""
         self._fillers: dict[tuple[str, str, Any], Any] = {}
-        self._counting = np.arange(length + 1, dtype=np.int32)
-        self._zeros = np.zeros(length, np.int32)
+        self._counting, self._zeros = _counting_and_zeros(length)
         self.plain_dtype: Any = None
         """For an array of this type with one dimension, `tokens` would only append `plain_end`, if there is one."""
         self.plain_end: Any = None
@@ -148,8 +149,11 @@ class Rows:
         row["segment_ids"], row["positions"] = ids, np.concatenate(positions)
         return row
 
-    def stacked(self, rows: list[Unjoined]) -> dict[str, Any] | None:
-        """What stacking these rows would give, or `None` if a field has several types, which `collate` has to judge."""
+    def stacked(self, rows: list[Unjoined]) -> tuple[dict[str, Any], bytes] | None:
+        """The items' own fields as stacking these rows would give them, and the table for `segment_fields`.
+
+        `None` if a field has several types, which `collate` has to judge.
+        """
         segments: list[Tokens] = []
         numbers: list[int] = []
         lengths: list[int] = []
@@ -169,15 +173,10 @@ class Rows:
                 parts = self._parts(name, segments, 0)
             if len(set(map(_DTYPE, parts))) > 1:
                 return None
-            batch[name] = np.concatenate(parts).reshape(shape + token_shape)
+            batch[name] = _joined(parts, shape + token_shape)
         for name in self._keep:
             batch[name] = [PerSegment([segment.kept[name] for segment in row[1]]) for row in rows]
-        # Slicing and joining plain buffers takes half the time of doing so with arrays.
-        counting, zeros = self._counting.data, self._zeros.data
-        positions = [(counting if number else zeros)[:length] for number, length in zip(numbers, lengths, strict=True)]
-        batch["segment_ids"] = np.array(numbers, np.int32).repeat(lengths).reshape(shape)
-        batch["positions"] = np.ndarray(shape, np.int32, bytearray().join(positions))
-        return batch
+        return batch, typed_array("i", numbers + lengths).tobytes()
 
     def check(self, tokens: Tokens, cut: int) -> int:
         """A checksum of the tokens around a cut."""
@@ -190,6 +189,32 @@ class Rows:
         # Made for every row, so that a pad that does not fit is an error at the first row and not at the last.
         pad = self._filler("pad", name, parts[0])
         return [*parts, pad.repeat(spare, axis=0)] if spare else parts
+
+
+def _joined(parts: list[Any], shape: tuple[int, ...]) -> Any:
+    """Arrays of one type, end to end. Joining their buffers takes half the time of `np.concatenate`."""
+    if (dtype := parts[0].dtype).isnative:
+        try:
+            return np.ndarray(shape, dtype, bytearray().join(parts))
+        except TypeError:  # One of them is not contiguous.
+            pass
+    return np.concatenate(parts).reshape(shape)
+
+
+def segment_fields(table: bytes, row_length: int) -> dict[str, Any]:
+    """The fields that `pack` adds, for a batch. `table` has each segment's id, 0 for padding, and then each length."""
+    both = np.frombuffer(table, np.int32)
+    numbers, lengths = both[: len(both) // 2], both[len(both) // 2 :]
+    ids = numbers.repeat(lengths).reshape(-1, row_length)
+    counting, zeros = [each.data for each in _counting_and_zeros(row_length)]  # Buffers are sliced faster than arrays.
+    segments = zip(numbers.tolist(), lengths.tolist(), strict=True)
+    positions = bytearray().join([(counting if number else zeros)[:length] for number, length in segments])
+    return {"segment_ids": ids, "positions": np.ndarray(ids.shape, np.int32, positions)}
+
+
+@lru_cache(maxsize=8)
+def _counting_and_zeros(row_length: int) -> tuple[Any, Any]:
+    return np.arange(row_length + 1, dtype=np.int32), np.zeros(row_length, np.int32)
 
 
 def _end_tokens(token: Any, names: list[str]) -> dict[str, Any]:

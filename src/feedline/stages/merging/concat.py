@@ -129,6 +129,7 @@ class _Turns(SpanLog[tuple[list[int], list[int]]]):
 
     def begin(self, count: Callable[[], int]) -> None:
         super().begin(self._order.count)  # The stream's own count moves only after a skip.
+        self.add(([0] * len(self._inputs), []))
 
     def logging(self, turns: Iterator[int]) -> Iterator[Iterator[int]]:
         """The same turns, in runs that log them at the speed of built-in iterators."""
@@ -147,13 +148,11 @@ class _Turns(SpanLog[tuple[list[int], list[int]]]):
         return from_inputs([*map(self._input_of, outputs)])
 
     def _input_of(self, output: int) -> tuple[Lineage, int]:
-        firsts, entries = self._log
-        if (at := bisect_right(firsts, output) - 1) < 0:
+        (counts, taken), since = self.entry_at(output)
+        if since < 0:
             return NOWHERE, 0
-        (counts, taken), since = entries[at], output - firsts[at]
         return self._inputs[turn := taken[since]], counts[turn] + taken[:since].count(turn)
 
     def needs(self, source: Lineage) -> int:
-        wanted = self.wanted()
-        firsts, entries = self._log
-        return entries[max(0, bisect_right(firsts, wanted) - 1)][0][self._inputs.index(source)] if entries else 0
+        (counts, _), _ = self.entry_at(self.wanted())
+        return counts[self._inputs.index(source)]

@@ -14,7 +14,7 @@ from feedline.core.lineage import Lineage, Order
 from feedline.core.origins import MadeOf
 from feedline.core.stage import Length, Share, Trait, anywhere, function_name
 from feedline.core.stream import Cursor, Stream
-from feedline.core.traces import blame, locate
+from feedline.core.traces import Summed, Trace, blame, locate
 from feedline.stages.merging.inputs import Merge
 from feedline.stages.merging.matched_keys import MatchedKeys
 
@@ -59,8 +59,12 @@ class Join(Merge):
         def take_mark() -> dict[str, Any]:
             return {"input": left.position(), "ref": ref.mark(), "matched": matched.mark()}
 
+        def trace() -> Trace:
+            number, before, by = left.trace()
+            return number, Summed(before, ref.checksum.total) if ref.checksum else before, by
+
         lineage = _Pairs(left, ref, 0 if mark is None else int(mark["input"]["count"]) - ctx.start)
-        return Cursor(_Matching(self, left, ref, matched).items(lineage), take_mark, trace=left.trace, lineage=lineage)
+        return Cursor(_Matching(self, left, ref, matched).items(lineage), take_mark, trace=trace, lineage=lineage)
 
     def _window(self) -> int | None:
         """How far apart two uses of a key must be not to count as a repeat. Under a `cycle` keys rightly come again."""

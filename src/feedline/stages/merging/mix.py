@@ -23,6 +23,7 @@ from feedline.core.stage import (
     walk,
 )
 from feedline.core.stream import Cursor
+from feedline.core.traces import RunningChecksum
 from feedline.stages.branching.branches import junctions
 from feedline.stages.cycle import Cycle
 from feedline.stages.merging.inputs import Merge, length_if_free, total_length
@@ -145,7 +146,7 @@ class Mix(Merge):
             borrows=borrows,
             positions=self._positions,
             watch=watch,
-            checksum=int((mark or {}).get("sum", 0)) if self._has_checksums else None,
+            checksum=RunningChecksum((mark or {}).get("sum", 0)) if self._has_checksums else None,
         )
         common = ctx, sources, changes, self.stop, self.tag
         sampler: Sampler = (

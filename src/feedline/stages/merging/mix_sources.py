@@ -12,7 +12,7 @@ from feedline.core.context import Context
 from feedline.core.marks import Position
 from feedline.core.stage import WHOLE, Stage
 from feedline.core.stream import Stream
-from feedline.core.traces import plus_checksums
+from feedline.core.traces import RunningChecksum
 from feedline.stages.cycle import Cycle
 from feedline.stages.merging.counts import Counts, EndedPasses
 from feedline.stages.merging.draw_log import DrawLineage, DrawLog
@@ -117,7 +117,7 @@ class Sources:
 
     With `reopens`, a source starts again when it ends. With `borrows`, an endless source that ends, because it has no
     record for this lane, is read whole from then on. Every item goes through `watch`, with its source's name.
-    `checksum` is the sum of the checksums of all items so far, if the sources have any.
+    `checksum` is given if the sources' items have checksums.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class Sources:
         borrows: bool,
         positions: Positions,
         watch: Callable[[str, Any], Any] | None,
-        checksum: int | None,
+        checksum: RunningChecksum | None,
     ) -> None:
         import numpy as np
 
@@ -178,19 +178,13 @@ class Sources:
         self.lineage.opened(source.index, source.earlier, stream)
         source.items = stream.items if self._watch is None else map(partial(self._watch, source.name), stream.items)
         if self.checksum is not None:
-            source.items = map(partial(self._add_checksum, stream), source.items)
-
-    def _add_checksum(self, stream: Stream, item: Any = None) -> Any:
-        if self.checksum is not None:
-            self.checksum = plus_checksums(self.checksum, [stream.trace()])
-        return item
+            source.items = map(partial(self.checksum.add, stream), source.items)
 
     def skip_one(self, source: MixSource) -> bool:
         """Pass over a source's next item, and return whether it had one."""
-        if source.stream is None or not source.stream.skip(1):
+        if (stream := source.stream) is None:
             return False
-        self._add_checksum(source.stream)
-        return True
+        return bool(stream.skip(1) if self.checksum is None else self.checksum.skip(stream, 1))
 
     def _measure(self, index: int, lanes: int, count: int) -> None:
         """Note the length of the first pass that had items, which were those of so many `lanes`."""
@@ -229,8 +223,8 @@ class Sources:
     def mark(self) -> SourcesMark:
         if self._positions != "now and then" or self._ctx.run.marks_every_item or perf_counter() >= self._anchors_due:
             self._take_anchors()
-        log = self.log
-        return SourcesMark(self._reading, self._anchors, log, len(log.sources), self._ended.since, self.checksum)
+        log, checksum = self.log, None if self.checksum is None else self.checksum.total
+        return SourcesMark(self._reading, self._anchors, log, len(log.sources), self._ended.since, checksum)
 
     def _take_anchors(self) -> None:
         moved, logged = self._moved, self.log.sources

@@ -10,7 +10,7 @@ from feedline.core.context import Context
 from feedline.core.lineage import Picks
 from feedline.core.stage import Length, Share, Trait, anywhere
 from feedline.core.stream import Cursor, Stream
-from feedline.core.traces import Summed, Trace, plus_checksums
+from feedline.core.traces import RunningChecksum, Summed, Trace
 from feedline.stages.merging.inputs import Inputs, Merge, total_length
 
 _END = object()
@@ -30,16 +30,15 @@ class MuxLongest(Merge):
 
     def open(self, ctx: Context, mark: Any) -> Cursor:
         inputs = Inputs(ctx, self.sources, None if mark is None else mark["inputs"], self.shares(ctx.share))
-        checksum = int((mark or {}).get("sum", 0)) if anywhere(Trait.CHECKSUMS, self) else None
+        checksum = RunningChecksum((mark or {}).get("sum", 0)) if anywhere(Trait.CHECKSUMS, self) else None
         ring = _Ring(inputs, -1 if mark is None else int(mark["last"]), checksum)
         return Cursor(ring.items(), ring.mark, ring.skip, trace=ring.trace, lineage=ring.picks)
 
 
 class _Ring:
-    def __init__(self, inputs: Inputs, last: int, checksum: int | None) -> None:
+    def __init__(self, inputs: Inputs, last: int, checksum: RunningChecksum | None) -> None:
         self._inputs = inputs
         self._checksum = checksum
-        """The sum of the checksums of all items so far, if the inputs have any."""
         self.picks = Picks()
         self.last = last
         """The input whose turn it was last."""
@@ -59,25 +58,23 @@ class _Ring:
                 self._inputs.finish(self.last)
                 continue
             if self._checksum is not None:
-                self._checksum = plus_checksums(self._checksum, [stream.trace()])
+                self._checksum.add(stream)
             yield item
 
     def skip(self, n: int) -> int:
         done = 0
         while done < n and (stream := self._turn()) is not None:
-            if stream.skip(1):
+            if stream.skip(1) if self._checksum is None else self._checksum.skip(stream, 1):
                 done += 1
-                if self._checksum is not None:
-                    self._checksum = plus_checksums(self._checksum, [stream.trace()])
             else:
                 self._inputs.finish(self.last)
         return done
 
     def mark(self) -> dict[str, Any]:
         mark = {"inputs": self._inputs.mark(), "last": self.last}
-        return mark if self._checksum is None else mark | {"sum": self._checksum}
+        return mark if self._checksum is None else mark | {"sum": self._checksum.total}
 
     def trace(self) -> Trace | Summed | None:
         stream = self._inputs.streams[self.last]
         last = None if stream is None else stream.trace()
-        return last if self._checksum is None else Summed(last, self._checksum)
+        return last if self._checksum is None else Summed(last, self._checksum.total)

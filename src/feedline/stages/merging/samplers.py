@@ -97,7 +97,7 @@ class Sampler:
 
     def trace(self) -> Trace | Summed | None:
         last = None if self._last is None or self._last.stream is None else self._last.stream.trace()
-        return last if self._sources.checksum is None else Summed(last, self._sources.checksum)
+        return last if self._sources.checksum is None else Summed(last, self._sources.checksum.total)
 
 
 def _spelled_out(skip: int, drawn: int, ended: bool, sources: SourcesMark, total: Any = None, owed: Any = None) -> Any:
