@@ -16,7 +16,7 @@ from feedline.run.parallel.chunk_size import HANDOVER_SHARE, LONGEST_CHUNK_SECON
 from feedline.run.parallel.window import CLOSED
 from feedline.workers.pool import MAX_DEATHS, Cancelled, Job, Lost, Ticket, WorkerGone
 
-_REPLY_SECONDS, _REPLY_BYTES = 0.02, 8 * 2**20
+_REPLY_SECONDS, _REPLY_BYTES = 0.05, 8 * 2**20
 """A reply costs about a millisecond of the two processes' time, whatever it holds."""
 _AHEAD_ITEMS, _AHEAD_BYTES, _AHEAD_REPLIES = 16, 64 * 2**20, 3
 """What a rank keeps ready beyond one reply for each lane: this many items or replies, within this many bytes."""

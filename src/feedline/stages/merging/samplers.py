@@ -33,8 +33,6 @@ _END = object()
 
 
 class Sampler:
-    _block = _BLOCK
-
     def __init__(
         self, ctx: Context, sources: Sources, changes: WeightChanges, stop: Stop, tag: bool, *, mark: Any
     ) -> None:
@@ -44,6 +42,8 @@ class Sampler:
         self._empty_draws = 0 if mark is None else int(mark["drawn"]) - sources.given
         """Draws that gave no item."""
         self._last: MixSource | None = None
+        self._block = max(_BLOCK, 4 * len(sources.all))
+        """The most draws in a block. To start one takes time for each source."""
         if changes.changing:
             ctx.on_restore(lambda: changes.change_after_replay(lambda: self.drawn, self._end_block))
 
@@ -115,8 +115,8 @@ class RandomSampler(Sampler):
         self._picks: list[MixSource] = []
         """The coming draws, last first."""
         super().__init__(*arguments, mark=mark)
-        if no_source_ends:  # A block takes time for each source, and only an end would throw its draws away.
-            self._block = max(_BLOCK, 2 * len(self._sources.all))
+        if not no_source_ends:  # An end throws the block's draws away.
+            self._block = _BLOCK
 
     def _end_block(self) -> None:
         self._picks.clear()
@@ -219,6 +219,7 @@ class SizeSampler(Sampler):
             shares = self._set_shares(weights)
             owed, sizes, taken = self._owed, self._sources.log.sizes, self._sources.log.sources
             turn = owed.index(max(owed)) if few else int(owed.argmax())
+            each = owed if few else owed.data  # A buffer's items are reached faster than an array's.
             for _ in range(draws):
                 source = everyone[turn]
                 if (item := next(source.items, _END)) is _END:
@@ -242,7 +243,7 @@ class SizeSampler(Sampler):
                 taken.append(turn)
                 self._total = total = total + size
                 amount = float(size)
-                owed[turn] -= amount
+                each[turn] -= amount
                 if few:
                     most = lowest
                     for index, share in shares:
