@@ -105,6 +105,24 @@ def jpegs(bench: Bench) -> None:
     bench.value("the calling process's CPU time for an image", [1e3 * cpu / count for cpu in skipping_cpu[1:]], "ms")
 
 
+@workload("The same JPEGs from a generator, which stays in the calling process")
+def jpegs_from_generator(bench: Bench) -> None:
+    """With skips, the calling process gets the images one by one in shared memory, and stacks them itself."""
+    count = bench.size(4096, quick=128)
+    folder = dataset(f"jpeg-shards-{count}", lambda folder: write_jpeg_shards(folder, count))
+    samples = list(fl.read_webdataset(sorted(map(str, folder.glob("*.tar")))))[: count // 2]
+    cpu, sides = {"raise": [], "skip": []}, {}
+    with ExitStack() as stack:
+        for on_error, times in cpu.items():
+            batches = fl.items(lambda: iter(samples)).map(decode, on_error=on_error).batch(32).collate()
+            loader = stack.enter_context(fl.Loader(batches, workers=2))
+            sides[on_error] = with_cpu_times(lambda loader=loader: tally(loader), times)
+        bench.race(sides, unit="images", rounds=5).rate("skip", "raise")
+    ratios = [skips / none for skips, none in zip(cpu["skip"][1:], cpu["raise"][1:], strict=True)]
+    bench.value("the calling process's CPU time with skips, over that without", ratios, "x")
+    bench.value("its CPU time for an image", [1e3 * seconds / len(samples) for seconds in cpu["skip"][1:]], "ms")
+
+
 class Filled:
     """A dataset of float arrays that cost next to nothing to make, so that the transport is what is timed."""
 

@@ -85,3 +85,11 @@ def test_chunks_follow_time_bytes_workers_and_the_window(seconds, nbytes, worker
     for _ in range(100):
         sizer.observe(sizer.size, SimpleNamespace(seconds=seconds * sizer.size, nbytes=nbytes * sizer.size), pool)
     assert sizer.size == size
+
+
+@pytest.mark.parametrize(("seconds", "nbytes", "size"), [(1 / 1024, 0, 32), (1 / 1024, 2**20, 4), (1 / 8, 0, 4)])
+def test_chunks_grow_to_the_consumers_batch_within_their_limits(seconds, nbytes, size):
+    sizer, pool = ChunkSizer(1024, 10**9, batch=32), SimpleNamespace(size=2, handover=0.0)
+    for _ in range(100):
+        sizer.observe(sizer.size, SimpleNamespace(seconds=seconds * sizer.size, nbytes=nbytes * sizer.size), pool)
+    assert sizer.size == size

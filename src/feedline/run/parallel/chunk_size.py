@@ -17,11 +17,14 @@ _TRIVIAL_STREAK = 512
 
 
 class ChunkSizer:
-    """`size` starts at 1 and at most doubles with each result. `limit` is the most items in flight."""
+    """`size` starts at 1 and at most doubles with each result. `limit` is the most items in flight.
 
-    def __init__(self, most: int, limit: int) -> None:
+    The consumer takes `batch` items at once, so a shorter chunk would only add hand-overs.
+    """
+
+    def __init__(self, most: int, limit: int, batch: int = 1) -> None:
         self.size = 1
-        self._most, self._limit = most, limit
+        self._most, self._limit, self._batch = most, limit, batch
         self._trivial = 0
 
     def observe(self, items: int, ticket: Ticket, pool: Pool) -> None:
@@ -32,6 +35,7 @@ class ChunkSizer:
         if room <= 1:
             self.size = 1
             return
-        seconds = min(max(CHUNK_SECONDS, pool.size * pool.handover / HANDOVER_SHARE), LONGEST_CHUNK_SECONDS)
+        for_batch = ticket.seconds * self._batch / items
+        seconds = min(max(CHUNK_SECONDS, pool.size * pool.handover / HANDOVER_SHARE, for_batch), LONGEST_CHUNK_SECONDS)
         fit = min(seconds / max(ticket.seconds, 1e-9), CHUNK_BYTES / max(ticket.nbytes, 1))
         self.size = max(1, min(int(items * fit), 2 * self.size, self._most, room))

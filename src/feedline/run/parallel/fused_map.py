@@ -81,6 +81,9 @@ class FusedMap(Unary):
             runner = LocalRunner(*settings, self.local)
         elif self.may_return and ctx.run.timeout is None:
             runner = ReturningRunner(*settings)
+        consumer = ctx.parent and ctx.parent.stage
+        if isinstance(consumer, Batch) and self.placement.scheduled_tasks is None:
+            runner.taken_together = consumer.n
         source = self.source
         if (batch := self.batch) is not None:
             source = _Batches(source, batch.n, batch.drop_last, runner=runner, made_at=batch.made_at, node=batch.node)

@@ -51,7 +51,7 @@ class KernelRunner:
     window: Window
     ran_dry = False
     own: range | None = None
-    _calls_per_item = 1
+    taken_together = _calls_per_item = 1
 
     def __init__(self, ctx: Context, job: Job, placement: Placement, keys: list[int], batched: bool) -> None:
         self._ctx, self._job, self.placement, self._keys, self._batched = ctx, job, placement, keys, batched

@@ -31,6 +31,8 @@ class ChunkRunner(Protocol):
     """Runs one chunk of items on a pool. `Window` decides when to send a chunk; this decides what is done with it."""
 
     most_per_chunk: int
+    taken_together: int
+    """The size of the batches that the consumer makes of the results."""
     ran_dry: bool
     """Whether `call_here` has met the end of its stream."""
     own: range | None
@@ -88,7 +90,7 @@ class Window:
         self._queue = ReadAheadQueue[_SentChunk]()
         self._front: Position | None = None
         """Where the input stands, if that is known without asking it."""
-        self._sizer = ChunkSizer(runner.most_per_chunk, self._max_items)
+        self._sizer = ChunkSizer(runner.most_per_chunk, self._max_items, runner.taken_together)
         self._sent = 0
         self.sending = True
         """Whether the items that are being read from the input will go to the pool."""
