@@ -147,6 +147,9 @@ UNKNOWN = Inexact((_Unreadable(_NOT_KNOWN), 0))
 """What an item that cannot be traced is made of."""
 
 
+_NEW = object.__new__
+
+
 def origins_in(item: MadeOf) -> list[Origin]:
     """The records of an item, in its own order."""
     found: list[Origin] = []
@@ -168,8 +171,12 @@ def _gather(
         column = 0
         for at, sequence in enumerate(sequences):
             own = segment or (token, column, lengths[at])
-            if type(sequence) is tuple and len(sequence) == 2:  # The usual case, in which a call would double the cost.
-                found.append(Origin(sequence, source, own, exact))
+            if type(sequence) is tuple and len(sequence) == 2:  # The usual case. Each call spared halves its cost.
+                found.append(origin := _NEW(Origin))
+                origin._record = sequence
+                origin._segment = own
+                origin.source = source
+                origin.exact = exact
             else:
                 _gather(sequence, source, own, exact, found)
             token, column = 0, column + lengths[at]
