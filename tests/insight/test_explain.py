@@ -168,3 +168,8 @@ def test_it_says_why_workers_run_no_lanes(tmp_path):
     own = fl.items(lambda: iter("ab")).map(print).shuffle(4)
     assert "since items(<lambda>) has to stay in this process" in fl.Loader(own, workers=2).explain()
     assert "orker" not in fl.Loader(own).explain()
+
+
+def test_only_a_pack_that_fits_whole_sequences_has_a_buffer():
+    pipe = fl.items([[1]]).pack(4).map(lambda row: row["tokens"]).pack(8, split=False, buffer_size=5)
+    assert [row.get("buffer", "") for row in rows(fl.Loader(pipe).explain())] == ["", "", "", "5"]

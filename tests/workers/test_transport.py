@@ -138,3 +138,11 @@ def test_packed_batches_of_tensors_come_whole_from_a_lane_in_a_worker():
         found = list(loader)
     assert {type(field) for batch in found for field in batch.values()} == {torch.Tensor}
     torch.testing.assert_close(found, list(pipe))
+
+
+def test_a_kept_tensor_makes_tensors_of_a_packed_batch_wherever_it_is_collated():
+    documents = fl.items(range(9)).shuffle(buffer_size=2).map(lambda n: {"tokens": [n] * 3, "weight": torch.ones(())})
+    batches = documents.pack(4, keep="weight").batch(2)
+    with fl.Loader(batches.collate(), workers=1) as loader:
+        for found in (loader, batches.collate(), batches.map(list).collate()):
+            assert {type(batch[name]) for batch in found for name in ("tokens", "positions")} == {torch.Tensor}

@@ -18,7 +18,7 @@ from feedline.core.marks import Since
 from feedline.core.remainder import Remainder, leaves_out
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Share, Stage, Trait, transparent
-from feedline.core.stream import Cursor, Following, Stream
+from feedline.core.stream import Cursor, Following, Restarting, Stream
 from feedline.core.traces import astray
 
 __all__ = ["Context", "Resources", "RunState"]
@@ -171,7 +171,8 @@ class Context:
         stream = Stream(self, cursor, self.start)
         if cursor.mark is None and not isinstance(cursor, Following):
             # Another branch of a fork may have a mark that is further on in the same journals.
-            stream.start_mark = since_upstream(self.lane, skipping_nodes(self.stage), self.passes) or None
+            since = since_upstream(self.lane, skipping_nodes(self.stage), self.passes)
+            stream.start_mark = cursor.notes | {"since": since} if isinstance(cursor, Restarting) else since
         return stream
 
     def _pass_over(self, stream: Stream, n: int, expected: list[int | str] | None) -> None:

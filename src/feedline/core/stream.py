@@ -58,6 +58,16 @@ class Following(Cursor):
         self.stream = stream
 
 
+class Restarting(Cursor):
+    """The cursor of a stage that a restore runs again from its start, and whose `open` gets `notes` as the mark."""
+
+    __slots__ = ("notes",)
+
+    def __init__(self, items: Iterable[Any], notes: dict[str, Any]) -> None:
+        super().__init__(items)
+        self.notes = notes
+
+
 def drain(items: Iterator[Any], n: int) -> int:
     """Pass over up to `n` items, and return how many there were."""
     last = deque(enumerate(islice(items, n), 1), maxlen=1)
@@ -108,9 +118,7 @@ class Stream:
     def position(self) -> Position:
         count, mark = self.count(), self._cursor.mark
         if mark is None:
-            start = Position(count, count, self.start_mark)
-            checked = count and self._cursor.trace and isinstance((trace := self.trace())[1], Summed)
-            return CheckedPosition(start, trace) if checked else start
+            return Position(count, count, self.start_mark)
         if self._transparent:
             earlier: Position = mark()
             return earlier if earlier.count == count else CheckedPosition(earlier.at(count), self.trace())

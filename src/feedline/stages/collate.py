@@ -37,11 +37,15 @@ class Collate:
     def __call__(self, batch: Sequence[Any]) -> Any:
         if not isinstance(batch, list | tuple) or not batch:
             raise TypeError(f"collate takes lists of items, not {batch!r:.60}.\nCall batch(n) before it.")
-        as_tensors = self.to == "torch" or (self.to is None and "torch" in sys.modules and _holds(batch[0], is_tensor))
+        as_tensors = self.to == "torch" or self.finds_tensors(batch[0])
         torch = require("torch", "torch", 'collate(to="torch")') if as_tensors else None
         whole = Column((), self.pad, self.pad_axis, self.dtype, True, self.lengths, torch)
         collated, lengths = self._collate(list(batch), whole)
         return (collated, lengths) if self.lengths else collated
+
+    def finds_tensors(self, item: Any) -> bool:
+        """Whether a batch becomes tensors for the reason that its first item holds one."""
+        return self.to is None and "torch" in sys.modules and _holds(item, is_tensor)
 
     def finish(self, stacked: dict[str, Any]) -> dict[str, Any]:
         """Apply `to` and `dtype` to fields that are stacked already. Lists stay as they are."""

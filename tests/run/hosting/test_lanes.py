@@ -314,3 +314,16 @@ def test_relative_paths_follow_the_trainers_working_directory(tmp_path, monkeypa
             monkeypatch.chdir(tmp_path / name)
             found += loader
     assert found == [[1], [2]]
+
+
+@pytest.mark.filterwarnings("ignore:.*share")
+@pytest.mark.parametrize("source", [slid(200), fl.items(lambda: iter(range(200)))], ids=["hosted", "maps alone"])
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_ranks_that_share_a_lane_count_each_skip_once_between_them(lanes, source):
+    def skips(rank, workers):
+        pipe = source.sharding_filter().map(tokens, on_error="skip").pack(16).batch(2).collate()
+        with fl.Loader(pipe, workers=workers, lanes=lanes, rank=rank, world_size=2, uneven="keep") as loader:
+            return [*(loader.stats()["skips"] for _ in loader), loader.stats()["skips"]]
+
+    found = [skips(rank, 1) for rank in (0, 1)]
+    assert found == [skips(rank, 0) for rank in (0, 1)] and found[0][-1] + found[1][-1] == 18

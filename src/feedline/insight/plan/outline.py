@@ -10,6 +10,7 @@ from feedline.run.compile import Compiled
 from feedline.run.hosting.lane import HostedLane
 from feedline.run.parallel.fused_map import fused_maps
 from feedline.stages.flatten import Flatten
+from feedline.stages.grouping.pack import Pack
 from feedline.stages.skipping import SkipErrors
 from feedline.workers.placement import Placement
 
@@ -50,7 +51,8 @@ class Row:
 
     @property
     def buffer(self) -> BufferSpec | None:
-        values = (getattr(stage, each.name) for stage in self.stages for each in fields(stage))
+        holding = [stage for stage in self.stages if not (isinstance(stage, Pack) and stage.cuts)]
+        values = (getattr(stage, each.name) for stage in holding for each in fields(stage))
         return next((value for value in values if isinstance(value, BufferSpec)), None)
 
     @property

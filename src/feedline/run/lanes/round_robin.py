@@ -10,9 +10,10 @@ from typing import Any
 
 from feedline.core.context import Context
 from feedline.core.events import Effect, effects_into, report
+from feedline.core.journals import skipping_nodes
 from feedline.core.lineage import Picks
 from feedline.core.marks import Position
-from feedline.core.stage import ENDLESS, Length, Share, Trait, Unary, anywhere
+from feedline.core.stage import ENDLESS, Length, Share, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.core.traces import Trace
 from feedline.run.lanes.slots import Slots, was_taken
@@ -109,7 +110,7 @@ class _OwnLanes:
         self._lanes, self._stride = stage.lanes, stage.world_size
         self._turn = stage.rank if mark is None else int(mark["turn"])
         self._taken = [[int(turn) for turn in turns] for turns in (mark or {}).get("taken", ())]
-        self._skips_errors = anywhere(Trait.SKIPS_ERRORS, stage.source)
+        self._skips_errors = bool(skipping_nodes(stage.source))
         self._live: dict[int, Stream] = {}
         self._positions: dict[str, Position | str] = {}
         self._log: list[tuple[str, Position]] = []

@@ -50,7 +50,7 @@ class _Fields:
 
 class Rows:
     def __init__(self, length: int, end_token: Any, pad: Any, keep: tuple[str, ...] = ()) -> None:
-        self._length, self._keep = length, keep
+        self._length, self.keep = length, keep
         self._given = {"end_token": end_token, "pad": pad}
         self._ends = end_token is not None
         self._layout: dict[str, tuple[int, ...]] | None = None
@@ -75,7 +75,7 @@ class Rows:
                 end = self._filler("end_token", "tokens", array) if self._ends else None
                 self.plain_dtype, self.plain_end = array.dtype if array.ndim == 1 else None, end
                 return array if end is None else np.concatenate((array, end))
-        kept = self._kept(item) if self._keep else {}
+        kept = self._kept(item) if self.keep else {}
         parts = item.items() if is_dict else [("tokens", item)]
         arrays = {name: _array(name, value) for name, value in parts if name not in kept}
         if len(lengths := set(map(len, arrays.values()))) != 1:
@@ -90,15 +90,15 @@ class Rows:
 
     def _kept(self, item: Any) -> dict[str, Any]:
         if not isinstance(item, Mapping):
-            raise TypeError(f"keep={list(self._keep)} needs items that are dicts, not {item!r:.60}.")
-        if missing := [name for name in self._keep if name not in item]:
+            raise TypeError(f"keep={list(self.keep)} needs items that are dicts, not {item!r:.60}.")
+        if missing := [name for name in self.keep if name not in item]:
             raise KeyError(f"keep names the field {missing[0]!r}, and the item has {list(item)}.")
-        return {name: item[name] for name in self._keep}
+        return {name: item[name] for name in self.keep}
 
     def _adopt(self, layout: dict[str, tuple[int, ...]]) -> None:
         if self._layout is not None:
             raise ValueError(f"All items must have the same fields and shapes, but {layout} follows {self._layout}.")
-        if taken := [name for name in _ADDED if name in layout or name in self._keep]:
+        if taken := [name for name in _ADDED if name in layout or name in self.keep]:
             raise ValueError(f"pack adds the field {taken[0]!r}, which the item has already.\nRename it or drop it.")
         for argument, values in self._given.items():
             if isinstance(values, Mapping):
@@ -109,7 +109,7 @@ class Rows:
             elif values is not None:
                 self._values[argument] = (_end_tokens if argument == "end_token" else _pads)(values, list(layout))
         self._layout = layout
-        self._bare = next(iter(layout)) if len(layout) == 1 and not self._keep else None
+        self._bare = next(iter(layout)) if len(layout) == 1 and not self.keep else None
 
     def _filler(self, argument: str, name: str, like: Any) -> Any:
         """A field's end token or pad, as one token of `like`'s type and shape."""
@@ -139,7 +139,7 @@ class Rows:
         row: dict[str, Any] = {}
         for name in self._layout or ():
             row[name] = np.concatenate(self._parts(name, segments, spare))
-        for name in self._keep:
+        for name in self.keep:
             row[name] = PerSegment([segment.kept[name] for segment in segments])
         counting = self._counting
         ids, positions = counting[1 : len(lengths) + 1].repeat(lengths), [counting[:length] for length in lengths]
@@ -174,7 +174,7 @@ class Rows:
             if len(set(map(_DTYPE, parts))) > 1:
                 return None
             batch[name] = _joined(parts, shape + token_shape)
-        for name in self._keep:
+        for name in self.keep:
             batch[name] = [PerSegment([segment.kept[name] for segment in row[1]]) for row in rows]
         return batch, typed_array("i", numbers + lengths).tobytes()
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from feedline.core.stage import Stage
@@ -39,36 +38,46 @@ class Collating(Map):
 
     def for_sending(self) -> tuple[Stage, Callable[[Any], Any] | None]:
         """A stage whose batches are smaller, and what completes each where it arrives. That function cannot fail."""
-        if isinstance(self.fn, _StackRows) and self.fn.collate.dtype is None:
-            return replace(self, fn=replace(self.fn, sends=True)), self.fn.complete
-        return self, None
+        if not isinstance(self.fn, _StackRows) or self.fn.collate.dtype is not None:
+            return self, None
+        short = _StackOwnFields(self.fn.collate, self.fn.row_length)
+        return replace(self, fn=short), short.complete
 
 
 @dataclass(frozen=True)
 class _StackRows:
     collate: Collate
     row_length: int
-    sends: bool = False
-    """It gives the argument for `complete`, and not the batch."""
 
     __name__ = ""
 
     def __call__(self, batch: list[Unjoined]) -> Any:
-        rows = batch[0][0]
-        if (stacked := rows.stacked(batch)) is None:
-            whole = self.collate([rows.row(*row[1:]) for row in batch])
-            return (whole, b"") if self.sends else whole
-        fields, table = stacked
-        if self.sends:
-            return self.collate.finish(fields), table
-        return self.collate.finish(fields | self._segment_fields(table, self.row_length))
+        if (stacked := self._at_once(batch)) is None:
+            return self._row_by_row(batch)
+        return self.collate.finish(stacked[0] | self._segment_fields(stacked[1]))
 
-    def complete(self, sent: tuple[dict[str, Any], bytes]) -> dict[str, Any]:
-        fields, table = sent
-        return fields | self.collate.finish(self._segment_fields(table, self.row_length)) if table else fields
+    def _at_once(self, batch: list[Unjoined]) -> tuple[dict[str, Any], bytes] | None:
+        rows, segments, *_ = batch[0]
+        # A tensor among the kept values makes tensors of all fields.
+        return None if rows.keep and self.collate.finds_tensors([at.kept for at in segments]) else rows.stacked(batch)
 
-    @cached_property
-    def _segment_fields(self) -> Callable[[bytes, int], dict[str, Any]]:
+    def _row_by_row(self, batch: list[Unjoined]) -> Any:
+        return self.collate([row[0].row(*row[1:]) for row in batch])
+
+    def _segment_fields(self, table: bytes) -> dict[str, Any]:
         from feedline.stages.grouping.rows import segment_fields  # It loads NumPy.
 
-        return segment_fields
+        return segment_fields(table, self.row_length)
+
+
+class _StackOwnFields(_StackRows):
+    """Gives a batch without the fields that `pack` adds and the table for those, or else a whole batch and `None`."""
+
+    def __call__(self, batch: list[Unjoined]) -> tuple[dict[str, Any], bytes | None]:
+        if (stacked := self._at_once(batch)) is None:
+            return self._row_by_row(batch), None
+        return self.collate.finish(stacked[0]), stacked[1]
+
+    def complete(self, sent: tuple[dict[str, Any], bytes | None]) -> dict[str, Any]:
+        fields, table = sent
+        return fields if table is None else fields | self.collate.finish(self._segment_fields(table))

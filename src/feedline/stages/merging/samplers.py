@@ -42,10 +42,13 @@ class Sampler:
         self._empty_draws = 0 if mark is None else int(mark["drawn"]) - sources.given
         """Draws that gave no item."""
         self._last: MixSource | None = None
-        self._block = max(_BLOCK, 4 * len(sources.all))
-        """The most draws in a block. To start one takes time for each source."""
         if changes.changing:
             ctx.on_restore(lambda: changes.change_after_replay(lambda: self.drawn, self._end_block))
+
+    @property
+    def _block(self) -> int:
+        """The most draws in a block. To start one takes time for each source."""
+        return max(_BLOCK, 4 * len(self._sources.all))
 
     @property
     def drawn(self) -> int:
@@ -115,8 +118,10 @@ class RandomSampler(Sampler):
         self._picks: list[MixSource] = []
         """The coming draws, last first."""
         super().__init__(*arguments, mark=mark)
-        if not no_source_ends:  # An end throws the block's draws away.
-            self._block = _BLOCK
+
+    @property
+    def _block(self) -> int:
+        return super()._block if self._no_source_ends else _BLOCK  # An end throws the block's draws away.
 
     def _end_block(self) -> None:
         self._picks.clear()
