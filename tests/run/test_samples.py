@@ -29,3 +29,20 @@ PIPES = {
 def test_a_version_1_state_gives_the_rest_that_it_gave_when_it_was_written(name, lanes, samples):
     sample = json.loads((samples / "engine-states-1.json").read_text())[f"{name}, lanes={lanes}"]
     assert rest(PIPES[name](), sample["state"], uneven="keep") == sample["rest"]
+
+
+def rows():
+    return fl.items(range(20)).map(lambda n: [n + 1] * (1 + n % 5)).pack(4).map(lambda row: row["tokens"].tolist())
+
+
+BEHIND_ROWS = {
+    "generator": lambda: rows().apply(iter).shuffle(3),
+    "cache": lambda: rows().in_memory_cache().shuffle(3),
+    "join": lambda: fl.items(range(12)).zip_with_iter(rows().enumerate(), int, lambda row: row[0]).map(repr).shuffle(3),
+}
+
+
+@pytest.mark.parametrize("name", BEHIND_ROWS)
+def test_a_version_2_state_with_checks_of_packed_rows_gives_its_rest(name, samples):
+    sample = json.loads((samples / "behind-rows-states-2.json").read_text())[name]
+    assert rest(BEHIND_ROWS[name](), sample["state"]) == sample["rest"]
