@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
+from feedline.core.input_checks import InputCheck, needs_check
 from feedline.core.journals import Entry, journal_name, since_upstream, skipping_nodes
 from feedline.core.marks import Since
 from feedline.core.remainder import Remainder, leaves_out
 from feedline.core.run_state import Resources, RunState
 from feedline.core.stage import WHOLE, Share, Stage, Trait, transparent
-from feedline.core.stream import Cursor, Following, Restarting, Stream
+from feedline.core.stream import Cursor, Following, Stream
 from feedline.core.traces import astray
 
 __all__ = ["Context", "Resources", "RunState"]
@@ -87,6 +88,8 @@ class Context:
         """Which reading of a fork's input this belongs to, where a plan has several."""
         self.start = 0
         """How many outputs the stage had given at the mark that it opens at."""
+        self.has_marks = False
+        """Whether the stage's cursor gives marks. Known once it is open."""
         self.holding: list[Sized] = []
         """The stage's buffers, for `profile` to show."""
         self.parent: Context | None = None
@@ -131,6 +134,8 @@ class Context:
         finally:
             child._restores = None
         self._inputs[child] = stream
+        if needs_check(self, stage):
+            InputCheck(self, stage, stream)
         if self._restores is None:
             for restore in restores:
                 restore()
@@ -169,10 +174,10 @@ class Context:
 
     def _stream(self, cursor: Cursor) -> Stream:
         stream = Stream(self, cursor, self.start)
+        self.has_marks = stream.has_marks
         if cursor.mark is None and not isinstance(cursor, Following):
             # Another branch of a fork may have a mark that is further on in the same journals.
-            since = since_upstream(self.lane, skipping_nodes(self.stage), self.passes)
-            stream.start_mark = cursor.notes | {"since": since} if isinstance(cursor, Restarting) else since
+            stream.start_mark = since_upstream(self.lane, skipping_nodes(self.stage), self.passes)
         return stream
 
     def _pass_over(self, stream: Stream, n: int, expected: list[int | str] | None) -> None:

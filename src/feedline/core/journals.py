@@ -18,7 +18,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from feedline.core.marks import Floors, Since
-from feedline.core.stage import Stage, Trait, walk
+from feedline.core.stage import Stage, Trait, walk_fused
 
 Entry: TypeAlias = list[Any]
 Journals: TypeAlias = dict[int, dict[str, list[Entry]]]
@@ -43,9 +43,7 @@ def belongs_to(name: str, node: str) -> bool:
 
 
 def skipping_nodes(plan: Stage) -> frozenset[str]:
-    """The nodes of a plan's stages that skip errors, those among the `stages` of a fused map included."""
-    stages = (part for stage in walk(plan) for part in (stage, *getattr(stage, "stages", ())))
-    return frozenset(stage.node for stage in stages if Trait.SKIPS_ERRORS in stage.traits)
+    return frozenset(stage.node for stage in walk_fused(plan) if Trait.SKIPS_ERRORS in stage.traits)
 
 
 def since_upstream(lane: int, nodes: frozenset[str], passes: Iterable[int]) -> Since | None:

@@ -109,6 +109,8 @@ class Trait(enum.Flag):
     """It has `names`, one for each input."""
     COUNTS_IN_MARK = enum.auto()
     """Its mark holds counts that the user reads, and which an earlier mark and a number to skip cannot tell."""
+    HIDES_INPUT = enum.auto()
+    """A generator reads its input, and what that holds cannot be seen. A stage of the user's is taken to be such."""
 
     def when(self, condition: object) -> Trait:
         return self if condition else Trait.NONE
@@ -237,6 +239,10 @@ def transparent(stage: Stage) -> bool:
     return Trait.TRANSPARENT in stage.traits
 
 
+def built_in(stage: Stage) -> bool:
+    return type(stage).__module__.startswith("feedline.")
+
+
 def counts_by_content(stage: Stage) -> bool:
     """Whether a stage groups or splits items by what they hold.
 
@@ -273,6 +279,11 @@ def walk(root: Stage) -> Iterator[Stage]:
             yield stage
 
     return visit(root)
+
+
+def walk_fused(root: Stage) -> Iterator[Stage]:
+    """`walk`, with the `stages` of each fused map too."""
+    return (part for stage in walk(root) for part in (stage, *getattr(stage, "stages", ())))
 
 
 def rewrite(root: Stage, change: Callable[[Stage], Stage]) -> Stage:

@@ -58,16 +58,6 @@ class Following(Cursor):
         self.stream = stream
 
 
-class Restarting(Cursor):
-    """The cursor of a stage that a restore runs again from its start, and whose `open` gets `notes` as the mark."""
-
-    __slots__ = ("notes",)
-
-    def __init__(self, items: Iterable[Any], notes: dict[str, Any]) -> None:
-        super().__init__(items)
-        self.notes = notes
-
-
 def drain(items: Iterator[Any], n: int) -> int:
     """Pass over up to `n` items, and return how many there were."""
     last = deque(enumerate(islice(items, n), 1), maxlen=1)

@@ -158,6 +158,8 @@ class RunningChecksum:
 
 def replay_check(trace: Trace) -> list[int | str]:
     """A trace as a state holds it: its numbers, and then any checksum as text."""
+    if (before := trace[1]) is None or type(before) is FilePlace:  # The usual cases. This may run for every item.
+        return [trace[0]] if before is None else [trace[0], before.offset]
     checksum = checksum_in(trace)
     return [*numbers_in(trace), *([] if checksum is None else [f"{checksum:x}"])]
 

@@ -92,7 +92,7 @@ class _Custom(Stage):
 
     @property
     def traits(self) -> Trait:
-        return Trait.REREADS | Trait.PINS_SPLIT.when(self.shards_itself)
+        return Trait.REREADS | Trait.HIDES_INPUT | Trait.PINS_SPLIT.when(self.shards_itself)
 
     @property
     def inputs(self) -> tuple[Stage, ...]:
@@ -183,7 +183,7 @@ class _CustomInBlock(_Custom):
 
     @property
     def traits(self) -> Trait:
-        return super().traits | Trait.ITEMWISE
+        return super().traits & ~Trait.HIDES_INPUT | Trait.ITEMWISE
 
 
 class _Passes:

@@ -71,7 +71,7 @@ class Drawing(Unary):
 
     @property
     def traits(self) -> Trait:
-        return Trait.REREADS
+        return Trait.REREADS | Trait.HIDES_INPUT
 
     @property
     def label(self) -> str:

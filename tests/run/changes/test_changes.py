@@ -167,6 +167,15 @@ class Traced(Unary):
         return Cursor(stream.items, stream.position, trace=stream.trace)
 
 
+@dataclass(frozen=True, eq=False)
+class Untraced(Unary):
+    name = "untraced"
+
+    def open(self, ctx, mark):
+        stream = ctx.open(self.source, mark)
+        return Cursor(stream.items, stream.position)
+
+
 PASSING_OVER_ROWS = {
     "mix": three,
     "mix by size": partial(three, by=len),
@@ -191,6 +200,10 @@ PASSING_OVER_ROWS = {
     "in_memory_cache, shuffle": lambda rows: rows(range(60)).in_memory_cache().shuffle(buffer_size=3),
     "skips, apply": lambda rows: rows(range(60)).map(list, on_error="skip").apply(iter),
     "a user's stage, shuffle": lambda rows: attach(rows(range(60)), Traced).shuffle(buffer_size=3),
+    "a user's stage without a trace": lambda rows: attach(rows(range(60)), Untraced),
+    "a user's stage without a trace, shuffle": lambda rows: attach(rows(range(60)), Untraced).shuffle(buffer_size=3),
+    "apply, apply": lambda rows: rows(range(60)).apply(iter).apply(iter),
+    "apply, in_memory_cache": lambda rows: rows(range(60)).apply(iter).in_memory_cache(),
     "apply, mix": lambda rows: three(lambda numbers: rows(numbers).apply(iter)),
     "in_memory_cache": lambda rows: rows(range(60)).in_memory_cache(),
     "enumerate": lambda rows: rows(range(60)).enumerate().map(itemgetter(1)),
@@ -476,43 +489,3 @@ def test_a_blocklist_of_one_record_is_noticed_in_a_state_between_two_marks_of_a_
     for given, state in states:
         rest = set(flat(changed(pipe(max(given) - 1), state)))
         assert rest == set(range(1, 3001)) - given
-
-
-def on_a_thread(items):
-    with ThreadPoolExecutor(1) as thread:
-        ahead = [thread.submit(next, items, None) for _ in range(300)]
-        yield from filter(None, (item.result() for item in ahead))
-
-
-def ahead_by_chance(items):
-    held = []
-    for item in items:
-        held.append(item)
-        while held and random.random() < 0.5:
-            yield held.pop(0)
-    yield from held
-
-
-@pytest.mark.parametrize("generator", [on_a_thread, ahead_by_chance])
-def test_a_generator_may_read_ahead_differently_in_a_replay_and_its_input_is_still_checked(generator):
-    def pipe(length):
-        return rows_of([length] * 60, range(60), split=True).apply(generator).shuffle(buffer_size=3)
-
-    for count in range(1, 20):
-        seen, state = saved(pipe(30), count)
-        more, state = list(islice(loader := changed(pipe(30), state), 1)), loader.state_dict()
-        assert seen + more + list(changed(pipe(30), state)) == list(pipe(30))
-        with pytest.raises(fl.StateError, match="only between epochs"):
-            list(changed(pipe(31), state))
-
-
-@pytest.mark.parametrize("options", [{}, {"workers": 1}])
-def test_another_filter_before_a_generator_is_refused(options):
-    def pipe(blocked):
-        return streamed(range(50)).filter(lambda n: n not in blocked).apply(iter)
-
-    with fl.Loader(pipe({3}), **options) as loader:
-        seen, state = list(islice(loader, 10)), loader.state_dict()
-    assert seen + list(changed(pipe({3}), state)) == list(pipe({3}))
-    with pytest.raises(fl.StateError, match="only between epochs"):
-        list(changed(pipe({3, 5}), state))

@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable, Sized
 from typing import Any
 
-from feedline.core.stage import walk
+from feedline.core.stage import walk_fused
 from feedline.core.stream import Stream
 from feedline.insight.measuring.jobs import SPANS_PER_CHUNK, HostReadings, InHost, Timing
 from feedline.insight.measuring.pools import WatchedResources
@@ -22,7 +22,7 @@ from feedline.workers.pool import UNTIMED, Job
 def timed_host(job: Job, outline: Outline) -> Job:
     """A job that answers `(request, with spans)` with `(reply, Timing)`, as a timed fused map does."""
     host: Any = job.fn
-    stages = [member for stage in walk(host.plan) for member in (stage, *getattr(stage, "stages", ()))]
+    stages = list(walk_fused(host.plan))
     rows = [(stage.made_at, stage.node, row.number) for stage in stages if (row := outline.row_of(stage))]
     return Job(_TimedHost(host, rows), job.label, job.parts)
 

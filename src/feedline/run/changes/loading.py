@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from feedline.core import input_checks
 from feedline.core.errors import StateError
 from feedline.core.journals import belongs_to
 from feedline.core.stage import Stage, walk
@@ -198,6 +199,9 @@ class _Change:
             if position not in (None, ENDED):
                 with trials.opened(self._plan, trials.top_of(int(lane)), position, observe) as stream:
                     journals = stream.ctx.run.journals[int(lane)]
+                # The restore has dropped the checks that the new weights would fail.
+                checks = {name: own for name, own in journals.items() if name.startswith(input_checks.JOURNAL)}
+                trials.journals.setdefault(int(lane), {}).update(checks)
                 for node in mixes & set(journals):
                     if len(journals[node]) > len(trials.journals.get(int(lane), {}).get(node, ())):
                         entries[node] = max(

@@ -16,7 +16,7 @@ from feedline.core.context import Context
 from feedline.core.indices import Indices
 from feedline.core.lineage import SPARE
 from feedline.core.origins import UNKNOWN, Inexact, MadeOf
-from feedline.core.stage import Trait
+from feedline.core.stage import Trait, built_in
 from feedline.core.stream import Stream
 from feedline.stages.branching.lineage import SHARED_REACH
 
@@ -54,7 +54,7 @@ class _Watched:
         stage = stream.ctx.stage
         one_each = bool(stage.traits & _ONE_INPUT_EACH) and len(stage.inputs) == 1
         # A generator, or a stage from another package, may hold items where they cannot be seen.
-        exact = one_each or (stream.has_marks and type(stage).__module__.startswith("feedline."))
+        exact = one_each or (stream.has_marks and built_in(stage))
         while True:
             # What was read since the last output went into a restore, or into outputs that were passed over.
             self._last = self._used()[-1:] or self._last
