@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
-from feedline.core.input_checks import InputCheck, needs_check
+from feedline.core.input_checks import InputCheck, needs_check, noting
 from feedline.core.journals import Entry, journal_name, since_upstream, skipping_nodes
 from feedline.core.marks import Since
 from feedline.core.remainder import Remainder, leaves_out
@@ -88,8 +88,6 @@ class Context:
         """Which reading of a fork's input this belongs to, where a plan has several."""
         self.start = 0
         """How many outputs the stage had given at the mark that it opens at."""
-        self.has_marks = False
-        """Whether the stage's cursor gives marks. Known once it is open."""
         self.holding: list[Sized] = []
         """The stage's buffers, for `profile` to show."""
         self.parent: Context | None = None
@@ -99,6 +97,7 @@ class Context:
         self._interrupts: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = []
         self._inputs: dict[Context, Stream] = {}
+        self._checks: list[InputCheck] = []
         self._owned = True
 
     def open(
@@ -135,11 +134,16 @@ class Context:
             child._restores = None
         self._inputs[child] = stream
         if needs_check(self, stage):
-            InputCheck(self, stage, stream)
+            self._checks.append(check := InputCheck(self, stage, stream))
+            child.on_close(lambda: self._closed(check))
         if self._restores is None:
             for restore in restores:
                 restore()
         return stream
+
+    def _closed(self, check: InputCheck) -> None:
+        check.note()
+        self._checks.remove(check)
 
     @property
     def streams(self) -> list[Stream]:
@@ -174,7 +178,8 @@ class Context:
 
     def _stream(self, cursor: Cursor) -> Stream:
         stream = Stream(self, cursor, self.start)
-        self.has_marks = stream.has_marks
+        if any(needs_check(self, source) for source in self.stage.inputs):
+            stream.items = noting(stream.items, self._checks)
         if cursor.mark is None and not isinstance(cursor, Following):
             # Another branch of a fork may have a mark that is further on in the same journals.
             stream.start_mark = since_upstream(self.lane, skipping_nodes(self.stage), self.passes)

@@ -17,7 +17,7 @@ _MOST_PLACES_NAMED = 32
 MODULUS = 2**31 - 1
 """Of the checksums in traces."""
 
-OTHER_ROWS = "packed other rows than before"
+OTHER_ROWS = "packed other rows, or kept other records, than before"
 
 MEMBER = "feedline_member"
 """The attribute of an exception that says which member of a batch it was raised for."""

@@ -1,6 +1,7 @@
 """A filter or a tokenizer that has changed before a generator, or before a stage of the user's."""
 
 import random
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count, islice
@@ -71,6 +72,8 @@ READERS = {
     "apply, cache": lambda pipe: pipe.apply(iter).in_memory_cache(),
     "apply, cache, shuffle": lambda pipe: pipe.apply(iter).in_memory_cache().shuffle(buffer_size=4),
     "apply, cycle, apply": lambda pipe: pipe.header(4).apply(iter).cycle(9).apply(iter),
+    "cache, apply": lambda pipe: pipe.in_memory_cache().apply(iter),
+    "mix, apply": lambda pipe: fl.mix({"a": pipe, "b": fl.items(range(90))}).apply(iter),
     "no mark": lambda pipe: attach(pipe, Markless),
     "no mark, prefetch": lambda pipe: attach(pipe, Markless).prefetch(5),
 }
@@ -154,12 +157,54 @@ class Peeking(Unary):
 
 
 @pytest.mark.parametrize("lanes", [1, 2])
-def test_a_mix_may_get_new_weights_before_a_stage_that_has_looked_past_its_position(lanes):
+@pytest.mark.parametrize("between", [lambda pipe: pipe, READERS["apply"]], ids=["alone", "after apply"])
+def test_a_mix_may_get_new_weights_before_a_stage_that_has_looked_past_its_position(between, lanes):
     def pipe(weights):
         sources = {"a": fl.items(range(100)), "b": fl.items(range(100, 200))}
-        return attach(fl.mix(sources, weights).filter(lambda n: n % 5), Peeking)
+        return attach(between(fl.mix(sources, weights).filter(lambda n: n % 5)), Peeking)
 
     for steps in range(2, 30):
         seen, state = saved(pipe({"a": 9, "b": 1}), steps, lanes=lanes)
         rest = list(changed(pipe({"a": 1, "b": 9}), state))
         assert sorted(seen + rest) == [n for n in range(200) if n % 5]
+
+
+def test_a_new_error_past_the_position_of_a_full_cache_is_skipped_with_a_warning(caplog):
+    broken = set()
+    pipe = streamed(range(50)).map(lambda n: n // (n not in broken), on_error="skip").filter(bool)
+    pipe = pipe.apply(iter).in_memory_cache()
+    with fl.Loader(pipe) as loader:
+        list(loader)
+        seen, state = list(islice(loader, 5)), loader.state_dict()
+    broken.add(40)
+    assert seen + list(changed(pipe, state)) == [n for n in range(1, 50) if n != 40]
+    assert "ended before item 49. A newly skipped error" in caplog.text
+
+
+def test_a_full_cache_serves_a_state_from_the_pass_that_filled_it():
+    calls = []
+    pipe = without({1}).map(lambda n: calls.append(n) or n).apply(iter).in_memory_cache()
+    with fl.Loader(pipe) as loader:
+        _, state, rest = next(run := iter(loader)), loader.state_dict(), list(run)
+        calls.clear()
+        loader.load_state_dict(state)
+        assert list(loader) == rest
+    assert not calls
+
+
+def test_reading_ahead_holds_nothing_for_each_item_that_a_generator_reads():
+    pipe = without({1}, 100_000).apply(lambda items: [sum(items)])
+    tracemalloc.start()
+    try:
+        assert len(list(fl.Loader(pipe, prefetch=4))) == 1
+        assert tracemalloc.get_traced_memory()[1] < 3e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_the_load_warns_that_a_function_before_a_generator_cannot_be_checked_in_full(before, caplog):
+    numbers = streamed(range(50))
+    pipe = numbers.map(abs).apply(sums_of_forty) if before else numbers.apply(sums_of_forty).map(list)
+    changed(pipe, saved(pipe, 3)[1])
+    assert ("What apply(sums_of_forty) has made of its input cannot be seen" in caplog.text) == before

@@ -16,6 +16,7 @@ from functools import cached_property, partial
 from operator import length_hint
 from typing import Any
 
+from feedline.core import input_checks
 from feedline.core.buffers import BufferSpec, limits, size_of
 from feedline.core.context import Context
 from feedline.core.errors import StateError
@@ -25,7 +26,7 @@ from feedline.core.lineage import Through
 from feedline.core.marks import Deferred
 from feedline.core.run_state import RunState
 from feedline.core.skips import RelayedSkips
-from feedline.core.stage import Length, Share, Trait, Unary, anywhere
+from feedline.core.stage import Length, Share, Trait, Unary, walk_fused
 from feedline.core.stream import Cursor, Stream, drain
 from feedline.core.traces import Summed, numbers_in, replay_check
 
@@ -57,7 +58,7 @@ class _Whole:
     def continues(self, given: int, checksum: int, journals: Journals) -> bool:
         """Whether a mark is from a pass like this one. A pass that skipped other errors counts other items."""
         same_place = self.checksums[given : given + 1].tolist() == [checksum]
-        return not given or (same_place and _saved(journals) == _saved(self.skipped.journals))
+        return not given or (same_place and _skips_in(journals) == _skips_in(self.skipped.journals))
 
 
 class _Memory:
@@ -103,7 +104,7 @@ class InMemoryCache(Unary):
             cursor = (reading := _Warm(ctx, whole, given)).cursor()
         else:
             cursor = (reading := _Cold(self, ctx, given, checksum, skipped)).cursor(memory)
-        if anywhere(Trait.CHECKSUMS, self.source):
+        if any(stage.name == "filter" or Trait.CHECKSUMS in stage.traits for stage in walk_fused(self.source)):
             cursor.trace = lambda: Summed(None, reading.checksum)
         return cursor
 
@@ -245,6 +246,11 @@ def _mark(given: int, checksum: int, skipped: _Skipped, relay: RelayedSkips) -> 
 
 def _counts_from(messages: dict[int, list[str]], start: int) -> list[list[int]]:
     return [[index, len(each)] for index, each in list(messages.items()) if index >= start]
+
+
+def _skips_in(journals: Journals) -> dict[tuple[int, str], Any]:
+    named = (((lane, name), entries) for lane, own in _saved(journals) for name, entries in own.items())
+    return {key: entries for key, entries in named if not key[1].startswith(input_checks.JOURNAL)}
 
 
 def _saved(journals: Journals) -> list[list[Any]]:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from feedline.core import input_checks
 from feedline.core.errors import StateError
-from feedline.core.journals import belongs_to
+from feedline.core.input_checks import hides_input
+from feedline.core.journals import Journals, belongs_to
 from feedline.core.stage import Stage, walk
 from feedline.core.stream import Stream
 from feedline.core.terminal import log
@@ -34,6 +34,8 @@ from feedline.run.lanes.round_robin import ENDED
 from feedline.run.ranks.channel import NEVER
 from feedline.run.state import journals_of
 from feedline.run.state_format import State
+from feedline.stages.merging.mix import Mix
+from feedline.stages.merging.weight_changes import AFTER_ALL_DRAWS, shared_change
 
 _MERGE_FIRST = "Join the states of all ranks with feedline.merge_states(), and load that one on every rank."
 _MOST_RECORDED = 300
@@ -120,6 +122,7 @@ class _Change:
             share_suspicions(tops.values())
             _warn_of_unchecked(tops.values())
         self._align_splits(tops)
+        _warn_of_hidden_inputs(self._named)
         suspects = (saved for top in tops.values() for saved in top.walk() if saved.differs and not saved.pair.differs)
         changes = [*found.changes, *dict.fromkeys(_other_function(saved.pair.stage) for saved in suspects)]
         # New weights alone go on as they did in the release that wrote such marks.
@@ -131,7 +134,7 @@ class _Change:
         self._positions |= {str(lane): rewinder.rewind(top, set()) for lane, top in tops.items()}
         rewinder.finish()
         self._drop_old_skips(rewinder)
-        self._fix_moments(shared_mixes, cycled)
+        changes += self._fix_moments(shared_mixes, cycled)
 
         layout = self._state["layout"] | ({"added_files": self._added} if self._added else {})
         if found.resized or found.listings or found.new_filters or found.old_filters:
@@ -185,11 +188,14 @@ class _Change:
             ]:
                 del own[name]
 
-    def _fix_moments(self, mixes: set[str], cycled: set[str]) -> None:
-        """Restore every lane, and make the changes that all lanes share where the furthest of them then stands."""
+    def _fix_moments(self, mixes: set[str], cycled: set[str]) -> list[str]:
+        """Restore every lane, and make the changes that all lanes share where the furthest of them then stands.
+
+        It returns a sentence for each change that has to wait.
+        """
         trials = self._trials
         passes: dict[str, list[int]] = {node: [trials.epoch] for node in self._found.listings}
-        entries: dict[str, list[list[Any]]] = {}
+        restored: Journals = {}
 
         def observe(stream: Stream) -> None:
             if isinstance(stage := stream.ctx.stage, Growing) and stage.node in cycled:
@@ -198,20 +204,18 @@ class _Change:
         for lane, position in self._positions.items() if mixes or cycled else ():
             if position not in (None, ENDED):
                 with trials.opened(self._plan, trials.top_of(int(lane)), position, observe) as stream:
-                    journals = stream.ctx.run.journals[int(lane)]
-                # The restore has dropped the checks that the new weights would fail.
-                checks = {name: own for name, own in journals.items() if name.startswith(input_checks.JOURNAL)}
-                trials.journals.setdefault(int(lane), {}).update(checks)
-                for node in mixes & set(journals):
-                    if len(journals[node]) > len(trials.journals.get(int(lane), {}).get(node, ())):
-                        entries[node] = max(
-                            entries.get(node, journals[node]), journals[node], key=lambda own: own[-1][:-1]
-                        )
+                    restored[int(lane)] = stream.ctx.run.journals[int(lane)]
+        begun = {lane: own for lane, own in trials.journals.items() if self._positions.get(str(lane)) is not None}
+        changing = (stage for stage in walk(self._plan) if isinstance(stage, Mix) and stage.node in mixes)
+        entries = {mix.node: shared_change(mix.node, mix.weights_by_name, begun, restored) for mix in changing}
+        entries = {node: journal for node, journal in entries.items() if journal}
         for lane in self._positions:
             trials.journals[int(lane)] = trials.journals.get(int(lane), {}) | copy.deepcopy(entries)
         for node, joined in passes.items():
             *earlier, _ = self._added[node]["passes"]
             self._added[node]["passes"][-1] = max([joined, *earlier])
+        waiting = (node for node, journal in entries.items() if journal[-1][-2] == AFTER_ALL_DRAWS)
+        return [f"A lane is done with this pass of {node}, so its change waits for the next." for node in waiting]
 
 
 def _warn_of_unchecked(tops: Iterable[Saved]) -> None:
@@ -222,6 +226,19 @@ def _warn_of_unchecked(tops: Iterable[Saved]) -> None:
             "This position was saved in format 1, which cannot always show a changed filter or tokenizer. It goes on "
             "as if %s did what it did before. If that is not so, records can be lost: first resume the old pipeline, "
             "take one step from each lane, and save again.",
+            labels,
+        )
+
+
+def _warn_of_hidden_inputs(named: Stage) -> None:
+    def calls_functions(plan: Stage) -> bool:
+        return any(getattr(stage, "fn", None) for stage in walk(plan))
+
+    hiding = (stage for stage in walk(named) if hides_input(stage) and any(map(calls_functions, stage.inputs)))
+    if labels := ", ".join(dict.fromkeys(stage.label for stage in hiding)):
+        log.warning(
+            "What %s has made of its input cannot be seen, so the run goes on as if that code, and the functions "
+            "before it, did what they did before. If that is not so, records can be lost: change them between epochs.",
             labels,
         )
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from feedline.core import events
 from feedline.core.context import Context
+from feedline.core.journals import belongs_to
 from feedline.core.marks import Since
 
 Counts: TypeAlias = dict[str, dict[str, float]]
@@ -43,6 +44,12 @@ class EndedPasses:
                 self._ctx.run.record(self._ctx.lane, self.name, [*self._ctx.passes, added([earlier, counts])])
 
         events.report(reached)
+
+
+def last_ended_pass(node: str, journals: Iterable[Mapping[str, list[list[Any]]]]) -> list[int] | None:
+    """The latest pass of a mix that some reading of it, in the journals of some lanes, has taken to its end."""
+    ends = (entries for own in journals for name, entries in list(own.items()) if belongs_to(name, _JOURNAL + node))
+    return max((entries[-1][:-1] for entries in ends if entries), default=None)
 
 
 def added(parts: Iterable[Counts]) -> Counts:

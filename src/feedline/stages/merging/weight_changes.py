@@ -7,13 +7,48 @@ a checkpoint take effect where its replay ends, and the journal tells every late
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from feedline.core.context import Context
+from feedline.core.journals import Entry, Journals
+from feedline.core.stage import Trait
+from feedline.stages.merging.counts import last_ended_pass
 
 Moment: TypeAlias = list[int]
 """The passes, and then the number of draws so far. A journal entry is a moment and the weights from then on."""
+
+AFTER_ALL_DRAWS = 2**53 - 1
+"""More draws than any pass has."""
+
+
+def _after_ended_pass(node: str, journals: Iterable[Mapping[str, list[Entry]]]) -> Moment:
+    """The earliest moment for a change that all readings have to share, if one of them is over. Otherwise empty.
+
+    Where lanes or the branches of a fork each take a part of a pass, one that is done has taken its part of the pass as
+    it was. So the rest of that pass has to stay as it was.
+    """
+    passes = last_ended_pass(node, journals)
+    return [] if passes is None else [*passes, AFTER_ALL_DRAWS]
+
+
+def shared_change(node: str, weights: Mapping[str, Any], saved: Journals, restored: Journals) -> list[Entry]:
+    """The journal that all lanes get for a mix before the split. Empty if none has opened the mix yet.
+
+    `restored` has each lane's journals after a restore with the new weights. A lane that is reading the mix has then
+    noted where it stands, and the change is made where the furthest does.
+    """
+    earlier = {lane: own[node] for lane, own in saved.items() if own.get(node)}
+    after = {lane: restored.get(lane, {}).get(node, []) for lane in earlier}
+    reading = [after[lane][-1][:-1] for lane, journal in earlier.items() if len(after[lane]) > len(journal)]
+    moment = max(_after_ended_pass(node, saved.values()), *reading, [])
+    if reading and len(reading) < len(earlier):  # A lane has left the mix, and how far it had come is not known.
+        moment = [*moment[:-1], AFTER_ALL_DRAWS]
+    return [*max(earlier.values(), key=len), [*moment, dict(weights)]] if earlier and moment else []
+
+
+def _before_fork(ctx: Context) -> bool:
+    return Trait.SHARED in ctx.stage.traits or (ctx.parent is not None and _before_fork(ctx.parent))
 
 
 class WeightChanges:
@@ -39,7 +74,8 @@ class WeightChanges:
 
         def change() -> None:
             if self.changing:
-                ctx.journal.record([*max(moment() for moment, _ in openings), self._weights])
+                ended = _after_ended_pass(ctx.stage.node, [ctx.run.journals[ctx.lane]]) if _before_fork(ctx) else []
+                ctx.journal.record([*max(ended, *(moment() for moment, _ in openings)), self._weights])
                 for _, tell in openings:
                     tell()
 
