@@ -106,7 +106,7 @@ class Loader(Generic[T_co]):
         if rank is None and world_size is None and group is None and self._compiled.layout.world_size == 1:
             warn_if_one_of_many_jax_processes()
         self._warned_of_sharing = False
-        self._warn_of_sharing()
+        self._warn_of_layout()
         pooled = any(isinstance(stage, FusedMap | HostedLane) for stage in walk(self._compiled.root))
         if timeout is not None and not pooled and self._compiled.layout.world_size == 1:
             warnings.warn("timeout has no effect here: it applies to functions on workers or in pools.", stacklevel=2)
@@ -127,7 +127,9 @@ class Loader(Generic[T_co]):
     def _compile(self, layout: Layout) -> Compiled:
         return compile_plan(self._stage, layout, self._workers, self._prefetch)
 
-    def _warn_of_sharing(self) -> None:
+    def _warn_of_layout(self) -> None:
+        if danger := self._compiled.layout.unlike_readings(self._compiled.named):
+            warnings.warn(danger, stacklevel=3)
         if not self._warned_of_sharing and (cost := self._compiled.layout.extra_reading(self._stage)):
             self._warned_of_sharing = True
             warnings.warn(f"{cost} A world size that divides the lanes reads nothing twice.", stacklevel=3)
@@ -299,7 +301,7 @@ class Loader(Generic[T_co]):
         if stage is not self._stage:
             self._stage, self._origins = stage, OriginFinder(stage)
         self._compiled, self._plan = compiled, plan
-        self._warn_of_sharing()
+        self._warn_of_layout()
 
     def stats(self) -> dict[str, Any]:
         """Counts and rates for a logger.

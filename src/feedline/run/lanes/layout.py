@@ -8,13 +8,13 @@ from typing import Any, Literal
 from feedline.core import checks
 from feedline.core.buffers import BufferSpec
 from feedline.core.errors import StateError
-from feedline.core.stage import Stage, Trait, rewrite, transparent, walk
+from feedline.core.stage import Stage, Trait, anywhere, rewrite, transparent, walk
 from feedline.run.added_files import with_additions
 from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.merge import as_only_lane, part_of
 from feedline.run.lanes.round_robin import LaneRoundRobin
 from feedline.run.lanes.slots import Slots
-from feedline.run.lanes.split import Split, refuse_second_split
+from feedline.run.lanes.split import Split, refuse_second_split, unlike_readings
 from feedline.run.ranks.fullsync import FullSync
 from feedline.run.ranks.place import find_place, find_transport, in_torch_worker
 from feedline.run.state_format import MAX_LANES, State, taking_apart
@@ -74,6 +74,12 @@ class Layout:
             f"A world size of {self.world_size:,} does not divide lanes={self.lanes:,}, so {sharing:,} ranks share "
             f"each lane: every rank reads {sharing:,} times what it hands over. The order is the same."
         )
+
+    def unlike_readings(self, named: Stage) -> str | None:
+        """A warning, if the split into lanes gives the branches of a `demux` different items to sort."""
+        if self.lanes == 1 or not anywhere(Trait.SHARED, named):
+            return None
+        return unlike_readings(named, self.lane_plan(named))
 
     def for_new_epoch(self) -> Layout:
         return replace(self, added_files={}, lengths=None)

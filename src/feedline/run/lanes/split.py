@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 
 from feedline.core.indices import Indices
-from feedline.core.stage import WHOLE, Stage, walk
+from feedline.core.stage import WHOLE, Stage, Trait, transparent, walk
+from feedline.stages.branching.junction import Junction
 from feedline.stages.sharding import KeepLane
 
 
@@ -23,6 +25,26 @@ class Split:
         if stage.indexed:
             return stage.take(Indices(int(stage.length(WHOLE) or 0), dealt=True, made_at=stage.made_at))
         return KeepLane(stage, made_at=stage.made_at)
+
+
+def unlike_readings(plan: Stage, lane_plan: Stage) -> str | None:
+    """A warning for a `demux` that a lane reads twice, whole and in part, if those readings can hold other items.
+
+    To split such a plan elsewhere would change its stream, and no checkpoint of it would load.
+    """
+    kept = set(walk(lane_plan))
+    nodes = Counter(stage.node for stage in kept if isinstance(stage, Junction) and not stage.broadcasts)
+    for junction in (stage for stage in walk(plan) if nodes[stage.node] > 1):
+        for stage in walk(junction):
+            regroups = stage.traits & (Trait.GATHERS | Trait.GROUPS_BY_CONTENT)
+            by_place = regroups or stage.name == "enumerate" or (stage.draws and transparent(stage))
+            if by_place and sum(other.node == stage.node for other in kept) > 1:
+                return (
+                    f"One branch of {junction.label} at {junction.made_at} is split into lanes before {stage.label}, "
+                    "and another after it. They sort different items, so records can be lost or come twice.\n"
+                    "Put sharding_filter() just before the demux."
+                )
+    return None
 
 
 def refuse_second_split(plan: Stage) -> None:
