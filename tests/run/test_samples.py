@@ -46,3 +46,13 @@ BEHIND_ROWS = {
 def test_a_version_2_state_with_checks_of_packed_rows_gives_its_rest(name, samples):
     sample = json.loads((samples / "behind-rows-states-2.json").read_text())[name]
     assert rest(BEHIND_ROWS[name](), sample["state"]) == sample["rest"]
+
+
+def test_a_version_1_state_that_holds_an_item_which_was_never_read_is_refused(samples):
+    """That format has no checksum."""
+    states = json.loads((samples / "engine-states-1.json").read_text())
+    name = next(name for name in states if name.endswith("lanes=2") and '"items": [{' in json.dumps(states[name]))
+    state = states[name]["state"]
+    state["position"]["mark"]["lanes"]["0"]["mark"]["backlog"]["oldest"] += 1
+    with pytest.raises(fl.StateError, match=r"is damaged \(it holds items 1 to 8, and has read 8"):
+        fl.Loader(PIPES[name.split(",")[0]](), uneven="keep").load_state_dict(state)

@@ -100,6 +100,8 @@ class Backlog:
             self.read, self.ended = int(mark["read"]), bool(mark["ended"])
             self._oldest = int(mark["oldest"])
             indices = _unpack(mark["held"], self._oldest)
+            if indices and indices[-1] >= self.read:
+                raise ValueError(f"it holds items {self._oldest:,} to {indices[-1]:,}, and has read {self.read:,}")
             if store:
                 for index, item in zip(indices, mark["items"], strict=True):
                     self._hold(index, portable.unpack(item))
