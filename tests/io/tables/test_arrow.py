@@ -125,3 +125,13 @@ def test_the_arrays_of_datasets_come_as_it_gives_them(tmp_path, indexed):
     dataset.to_parquet(tmp_path / "a.parquet")
     assert list(fl.read_arrow(tmp_path / "saved", indexed=indexed)) == rows
     assert list(fl.read_parquet(tmp_path / "a.parquet", indexed=indexed)) == rows
+
+
+@both_ways
+def test_only_a_stream_without_markers_may_end_in_four_zeros(tmp_path, indexed):
+    table, path = pa.Table.from_pylist(ROWS), tmp_path / "a.arrow"
+    path.write_bytes(arrow_bytes(table, "stream", use_legacy_format=True))
+    assert list(fl.read_arrow(path, indexed=indexed)) == ROWS
+    path.write_bytes(arrow_bytes(table[:8], "stream")[:-8] + bytes(4))
+    with pytest.raises(fl.DataError, match="damaged message"):
+        list(fl.read_arrow(path, indexed=indexed))

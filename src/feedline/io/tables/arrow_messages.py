@@ -136,7 +136,8 @@ def stream_batches(file: RandomFile) -> Iterator[Batch]:
             if (schema is None) != (message is not None and message.kind == _SCHEMA):
                 raise struct.error
             if message is None:
-                if file.size - offset > 8:
+                # Four zeros alone end only a stream from before the marker. In another they are what damage has left.
+                if file.size - offset > 8 or (file.read(0, 4) == _MARKER) != (file.read(offset, 4) == _MARKER):
                     raise struct.error
                 return
             place, count = (offset, message.size), None
