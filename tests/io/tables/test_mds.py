@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 import os
@@ -161,3 +162,11 @@ def test_a_shuffled_listing_of_a_folder_shuffles_the_shards_that_its_index_names
     write_mds(tmp_path, COLUMNS, SAMPLES, size_limit=300)
     found = list(fl.read_mds(fl.files(tmp_path).shuffle()))
     assert found != SAMPLES and sorted(found, key=lambda sample: sample["n"]) == SAMPLES
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_compressed_shard_that_unpacks_to_more_than_its_samples_is_refused(tmp_path, indexed):
+    (shard,) = write_mds(tmp_path, {"n": "int"}, [{"n": 1}], compression="gz").glob("shard*")
+    shard.write_bytes(gzip.compress(gzip.decompress(shard.read_bytes()) + b"more"))
+    with pytest.raises(fl.DataError, match="goes on after its last sample"):
+        list(fl.read_mds(tmp_path, indexed=indexed))

@@ -78,8 +78,7 @@ class Mds(Format):
                 source.move_to(starts[number])
                 yield number, _sample(source, columns, number, source.read_exactly(size))
         source.move_to(starts[-1])
-        if source.stream.read(1):
-            raise source.broken(f"is damaged: it goes on after its last sample, at byte {starts[-1]:,}")
+        _expect_end(source, starts[-1])
 
     def boundary(self, source: Source, part: int, whole: int) -> int:
         return _count(source) * part // whole
@@ -127,6 +126,12 @@ def _count(source: Source) -> int:
     if count > MAX_SAMPLES:
         raise source.broken(f"is not an MDS shard, or has more than {MAX_SAMPLES:,} samples")
     return count
+
+
+def _expect_end(source: Source, at: int) -> None:
+    """A compression's own checksum comes after the content, so it is reached only if nothing is left."""
+    if source.stream.read(1):
+        raise source.broken(f"is damaged: it goes on after its last sample, at byte {at:,}")
 
 
 def _sample(source: Source, columns: SampleLayout, number: int, data: bytes) -> dict[str, Any] | DataError:
@@ -197,7 +202,7 @@ class _UnpackedShard:
         if self.nbytes > (limit := max(self._limit, MAX_MEMBER_BYTES)):
             raise block_too_large(source.name, "all samples", limit)
         self._data = source.read_exactly(self.nbytes)
-        source.stream.read(1)  # The compression's own checksum comes after the content.
+        _expect_end(source, self._starts[-1])
         source.check_end()
 
     def __getitem__(self, number: int, /) -> Any:
