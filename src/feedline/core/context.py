@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from feedline.core import seeds
 from feedline.core.errors import FeedlineError, StateError
-from feedline.core.input_checks import InputCheck, needs_check, noting
+from feedline.core.input_checks import InputCheck, hides_input, needs_check, noting
 from feedline.core.journals import Entry, journal_name, since_upstream, skipping_nodes
 from feedline.core.marks import Since
 from feedline.core.remainder import Remainder, leaves_out
@@ -97,6 +97,7 @@ class Context:
         self._interrupts: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = []
         self._inputs: dict[Context, Stream] = {}
+        self._hides_input = hides_input(stage)
         self._checks: list[InputCheck] = []
         self._owned = True
 
@@ -133,7 +134,7 @@ class Context:
         finally:
             child._restores = None
         self._inputs[child] = stream
-        if needs_check(self, stage):
+        if self._hides_input and needs_check(self, stage):
             self._checks.append(check := InputCheck(self, stage, stream))
             child.on_close(lambda: self._closed(check))
         if self._restores is None:
@@ -178,7 +179,7 @@ class Context:
 
     def _stream(self, cursor: Cursor) -> Stream:
         stream = Stream(self, cursor, self.start)
-        if any(needs_check(self, source) for source in self.stage.inputs):
+        if self._hides_input and any(needs_check(self, source) for source in self.stage.inputs):
             stream.items = noting(stream.items, self._checks)
         if cursor.mark is None and not isinstance(cursor, Following):
             # Another branch of a fork may have a mark that is further on in the same journals.

@@ -22,7 +22,7 @@ from feedline.core.events import report
 from feedline.core.journals import Entry, journal_name, skipping_nodes
 from feedline.core.stage import WHOLE, Stage, Trait, anywhere, built_in, counts_by_content, walk_fused
 from feedline.core.terminal import log
-from feedline.core.traces import MODULUS, Trace, astray, replay_check
+from feedline.core.traces import MODULUS, astray, replay_check
 
 if TYPE_CHECKING:
     from feedline.core.context import Context
@@ -36,8 +36,8 @@ def hides_input(stage: Stage) -> bool:
 
 
 def needs_check(ctx: Context, source: Stage) -> bool:
-    """Whether the user's code reads `source`, and what a function returns decides which items that gives."""
-    if not hides_input(ctx.stage) or source not in ctx.stage.inputs:
+    """For a stage that hides its input: whether what a function returns decides which items `source` gives it."""
+    if source not in ctx.stage.inputs:
         return False
     if (known := ctx.run.shared.get((needs_check, source))) is None:
         known = any(stage.name == "filter" or counts_by_content(stage) for stage in walk_fused(source))
@@ -71,7 +71,7 @@ class InputCheck:
         own: Entry = next((entry for entry in saved if entry[:-2] == self._passes), [0, None])
         self._due, self._expected = own[-2:]
         self._summed = self._sum = 0
-        self._read: tuple[int, Trace, int | None] | None = None
+        self._read: tuple[int, list[int | str], int | None] | None = None
         self._noted: object = None
         stream.items = chain(map(self._see, stream.items), self._at_end())
 
@@ -83,7 +83,7 @@ class InputCheck:
     def _see(self, item: Any) -> Any:
         count, trace = self._stream.count(), self._stream.trace()
         self._summed += 1
-        for part in replay_check(trace):
+        for part in (check := replay_check(trace)):
             self._sum = (self._sum * 48271 + (int(part, 16) if isinstance(part, str) else part)) % MODULUS
         total = self._sum if self._summed == count else None  # A stage with marks does not read all from the start.
         if count == self._due:
@@ -92,7 +92,7 @@ class InputCheck:
             elif total is not None and self._expected["sum"] not in (None, total):
                 self._differs(f"gave other items among its first {count:,}")
         if count >= self._due:
-            self._read = count, trace, total
+            self._read = count, check, total
         return item
 
     def _at_end(self) -> Iterator[Any]:
@@ -101,9 +101,9 @@ class InputCheck:
             report(self._forget)
         yield from ()
 
-    def _record(self, count: int, trace: Trace, total: int | None) -> None:
+    def _record(self, count: int, check: list[int | str], total: int | None) -> None:
         """Keep the furthest entry of the first pass, where a restore from the start begins, and of the last two."""
-        entries, entry = self._entries, [*self._passes, count, {"trace": replay_check(trace), "sum": total}]
+        entries, entry = self._entries, [*self._passes, count, {"trace": check, "sum": total}]
         for at, old in enumerate(entries):
             if old[:-2] == self._passes:
                 entries[at] = entry if count >= old[-2] else old

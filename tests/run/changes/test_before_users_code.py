@@ -91,7 +91,7 @@ def test_another_filter_is_refused(name, options):
         seen, state, rest = list(islice(run := iter(loader), 20)), loader.state_dict(), list(run)
     assert len(seen) == 20
     assert list(changed(before, state)) == rest
-    with pytest.raises(fl.StateError, match="cannot be restored"):
+    with pytest.raises(fl.StateError, match="only between epochs"):
         list(changed(after, state))
 
 
