@@ -55,3 +55,9 @@ def output_of(source, **options):
         out, err = program.communicate()
     assert (program.returncode, err) == (0, "")
     return out.splitlines()
+
+
+def is_shared(array):
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if "memfd:feedline" in line]
+    return any(int(start, 16) <= array.ctypes.data < int(end, 16) for start, end in spans)

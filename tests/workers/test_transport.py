@@ -16,19 +16,13 @@ from feedline.workers.pickling import Parcel, unpack
 from feedline.workers.pool import Job
 from feedline.workers.processes import ProcessPool
 from feedline.workers.stacks import Stack, deferring
-from tests.workers.probes import run
+from tests.workers.probes import is_shared, run
 
 FILL = Job(lambda n, beacon: np.full(50_000, n), "fill")
 
 
 def travelled(value):
     return unpack(memoryview(bytearray(Parcel(value, reply=True).tobytes())), copy=False)
-
-
-def is_shared(array):
-    with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if "memfd:feedline" in line]
-    return any(int(start, 16) <= array.ctypes.data < int(end, 16) for start, end in spans)
 
 
 GRID = np.arange(60_000).reshape(200, 300)

@@ -14,6 +14,7 @@ from feedline.run.hosting.portable import portable
 from feedline.run.lanes import Layout
 from feedline.run.lanes.equal_steps import EqualSteps
 from feedline.run.lanes.round_robin import LaneRoundRobin
+from feedline.run.parallel.collating import collate_on_workers
 from feedline.run.parallel.fused_map import FusedMap
 from feedline.run.parallel.fusing import place
 from feedline.stages.reuse import Reuse
@@ -37,6 +38,7 @@ def compile_plan(
 ) -> Compiled:
     named = name_nodes(plan)
     root = place(host_lanes(lower(layout.arrange(named)), workers, len(layout.own_lanes)), workers)
+    root = collate_on_workers(root, workers)
     if prefetch == WORKER_PREFETCH and _workers_read_ahead(root):
         root = rewrite(
             root, lambda stage: replace(stage, prefetch=prefetch) if isinstance(stage, HostedLane) else stage

@@ -10,14 +10,17 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 from feedline.workers import memory
+from feedline.workers.forwarding import OpenSegments, Span, read_span
 from feedline.workers.pickling import Parcel, unpack
 from feedline.workers.stacks import LARGE_ARRAY
 
 _HEADER = struct.Struct("qqqqqd")
 _PERMIT = struct.Struct("q")
+_SPAN = struct.Struct("qq")
 _INLINE = -1
 
 
@@ -33,6 +36,8 @@ class Kind(enum.IntEnum):
     ERROR = 6
     NOTICE = 7
     BLOCK = 8
+    # To the worker, before a task: a descriptor, and where some of the task's arrays lie in that segment
+    SPANS = 9
 
 
 class Message(NamedTuple):
@@ -83,8 +88,11 @@ class Channel:
     The worker's socket blocks. The caller's does not, so there `flush` and `receive` do what they can and return.
     """
 
-    def __init__(self, connection: socket.socket, sending: memoryview, receiving: memoryview) -> None:
+    def __init__(
+        self, connection: socket.socket, sending: memoryview, receiving: memoryview, segments: OpenSegments
+    ) -> None:
         self.socket = connection
+        self._segments = segments
         #: Told how much shared memory could not be had, before the parcel goes through the socket instead.
         self.on_shortage: Callable[[str], None] = lambda detail: None
         self.unsent: deque[tuple[memoryview, int | None]] = deque()
@@ -105,6 +113,24 @@ class Channel:
             pieces = [header + body] if len(body) < LARGE_ARRAY else [header, body]
             self.unsent.extend((memoryview(piece), None) for piece in pieces)
         self.flush()
+
+    def forward(self, parcel: Parcel) -> Parcel:
+        """Say where those of a parcel's arrays are that lie in shared memory, and return the rest, to be sent next."""
+        spans = list(map(self._segments.find, parcel.arrays))
+        for fd, group in groupby(filter(None, spans), lambda span: span.fd):
+            body = b"".join(_SPAN.pack(span.offset, span.nbytes) for span in group)
+            self.unsent.append((memoryview(_HEADER.pack(Kind.SPANS, 0, _INLINE, 0, len(body), 0) + body), os.dup(fd)))
+            self.flush()
+        numbers = count()
+        return parcel.without([None if span is None else next(numbers) for span in spans]) if any(spans) else parcel
+
+    def read_spans(self, message: Message) -> list[memoryview]:
+        """Copies of the arrays that `forward` has told of, in the message that was received last."""
+        fd = self._take_fd()
+        try:
+            return [read_span(Span(fd, *place)) for place in _SPAN.iter_unpack(message.data)]
+        finally:
+            os.close(fd)
 
     def reserve(self, nbytes: int) -> memoryview | None:
         """Shared memory to fill, which the other side gets with the next result or error."""
@@ -170,21 +196,24 @@ class Channel:
         if self._body is None:
             self._body = memoryview(bytearray(nbytes))
         while self._filled < nbytes:
-            if not (count := self.socket.recv_into(self._body[self._filled :])):
+            if not (received := self.socket.recv_into(self._body[self._filled :])):
                 raise EOFError
-            self._filled += count
+            self._filled += received
         return self._body
 
     def _lease(self, slot: int, new_size: int) -> memoryview:
         if new_size:
-            if not self._fds:
-                raise OSError("Too many open files to receive shared memory. Raise the limit (ulimit -n).")
-            fd = self._fds.pop()
+            fd = self._take_fd()
             try:
-                self._inbox.add(slot, fd, new_size)
+                self._segments.offer(self._inbox, slot, fd, self._inbox.add(slot, fd, new_size))
             finally:
                 os.close(fd)
         return self._inbox.lease(slot)
+
+    def _take_fd(self) -> int:
+        if not self._fds:
+            raise OSError("Too many open files to receive shared memory. Raise the limit (ulimit -n).")
+        return self._fds.pop()
 
     def _discard_unsent(self) -> None:
         while self.unsent:
@@ -196,4 +225,5 @@ class Channel:
         while self._fds:
             os.close(self._fds.pop())
         self.socket.close()
+        self._segments.forget(self._inbox)
         del self._outbox, self._inbox

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from feedline.workers import confinement
 from feedline.workers.blocks import blocks
 from feedline.workers.channel import Channel, Kind, Message, Page, take_permit
+from feedline.workers.forwarding import OpenSegments
 from feedline.workers.pickling import Parcel
 from feedline.workers.serving import Server, flush_output
 from feedline.workers.shipping import unpack_job
@@ -44,7 +45,9 @@ class _Child:
         os.close(page)
         for fd in (connection, permits):
             os.set_inheritable(fd, False)
-        self._channel = Channel(socket.socket(fileno=connection), self._page.result_slots, self._page.payload_slots)
+        self._channel = Channel(
+            socket.socket(fileno=connection), self._page.result_slots, self._page.payload_slots, OpenSegments()
+        )
         self._channel.on_shortage = lambda detail: self._notify("memory", detail)
         self._channel.socket.setblocking(True)
         self._server = Server(self._page.timed, self._notify)
@@ -52,9 +55,17 @@ class _Child:
         self._permits = permits
         self._permit = 0
         self._inherited = inherited
+        self._forwarded: list[memoryview] = []
+        """The arrays of the next task that have come from other results."""
 
     def serve(self) -> None:
-        handlers = {Kind.SETUP: self._set_up, Kind.JOB: self._load, Kind.CLASS: self._define, Kind.TASK: self._run}
+        handlers = {
+            Kind.SETUP: self._set_up,
+            Kind.JOB: self._load,
+            Kind.CLASS: self._define,
+            Kind.SPANS: self._fetch,
+            Kind.TASK: self._run,
+        }
         while True:
             message = self._channel.receive()
             assert message is not None
@@ -79,7 +90,11 @@ class _Child:
     def _define(self, message: Message) -> None:
         self._server.define(message.data)
 
+    def _fetch(self, message: Message) -> None:
+        self._forwarded += self._channel.read_spans(message)
+
     def _run(self, message: Message) -> None:
+        message, self._forwarded = message._replace(blocks=tuple(self._forwarded)), []
         if self._permit < message.serial:
             self._permit = take_permit(self._permits)
         if self._permit == message.serial:

@@ -11,6 +11,7 @@ from collections import deque
 from feedline.workers import definitions, memory
 from feedline.workers.channel import Channel, Kind, Page, grant_permit, take_permit
 from feedline.workers.dispatch import ABANDONED_SECONDS, Shipment, Task
+from feedline.workers.forwarding import OpenSegments
 from feedline.workers.launch import Process
 from feedline.workers.pickling import Parcel
 from feedline.workers.pool import UNSET, Lost
@@ -26,7 +27,9 @@ _FORK_SECONDS = 60.0
 class WorkerHandle:
     """A worker process with its channel. Only the supervisor's thread touches it."""
 
-    def __init__(self, worker_id: int, size: int, inherited: list[Shipment] | None, timeout: float | None) -> None:
+    def __init__(
+        self, worker_id: int, size: int, inherited: list[Shipment] | None, timeout: float | None, segments: OpenSegments
+    ) -> None:
         self.worker_id = worker_id
         #: The tasks that it has been sent, by serial number.
         self.tasks: dict[int, Task] = {}
@@ -37,6 +40,9 @@ class WorkerHandle:
         self.leaving = False
         #: The shared memory that it has announced for the result that it is making.
         self.blocks: list[memoryview] = []
+        #: For a task with forwarded arrays, its parcel. That keeps their memory from being reused until the worker has
+        #: answered, even if the task is cancelled.
+        self._lent: dict[int, Parcel] = {}
         self.forked = inherited is not None
         self._classes = definitions.enrol_all() if self.forked else set()
         self._inherited = {shipment.number: shipment.job.fn for shipment in inherited or ()}
@@ -46,10 +52,10 @@ class WorkerHandle:
         self._stopped_clock = StallClock(min(timeout or _STOPPED_SECONDS, _STOPPED_SECONDS))
         self._fork_clock = StallClock(_FORK_SECONDS)
         self._abandoned_clock = StallClock(ABANDONED_SECONDS)
-        self._launch()
+        self._launch(segments)
         self.channel.send(Kind.SETUP, 0, Parcel((sys.argv, worker_id, size), reply=False))
 
-    def _launch(self) -> None:
+    def _launch(self, segments: OpenSegments) -> None:
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             ours, theirs = socket.socketpair()
             always.enter_context(theirs)
@@ -66,7 +72,7 @@ class WorkerHandle:
                 with contextlib.suppress(OSError):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
             ours.setblocking(False)
-            self.channel = Channel(ours, self.page.payload_slots, self.page.result_slots)
+            self.channel = Channel(ours, self.page.payload_slots, self.page.result_slots, segments)
             self.process = Process((theirs.fileno(), self._permits[0], page), self._inherited if self.forked else None)
             on_failure.pop_all()
 
@@ -92,12 +98,18 @@ class WorkerHandle:
         self._serial += 1
         self.tasks[self._serial] = task
         grant_permit(self._permits[1], self._serial)
+        if task.job.takes_results:
+            self._lent[self._serial], parcel = parcel, self.channel.forward(parcel)
         self.channel.send(Kind.TASK, self._serial, parcel, task.number)
         return True
 
+    def remove(self, serial: int) -> Task | None:
+        self._lent.pop(serial, None)
+        return self.tasks.pop(serial, None)
+
     def take_back(self) -> Task | None:
         """Withdraw the oldest task that the worker has not started."""
-        return self.tasks.pop(take_permit(self._permits[0]), None)
+        return self.remove(take_permit(self._permits[0]))
 
     def stalled(self) -> tuple[Task, Lost] | None:
         serial = self.page.task[0]

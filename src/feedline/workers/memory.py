@@ -100,8 +100,9 @@ class Inbox:
         self._busy = busy
         self._segments: dict[int, tuple[mmap.mmap, Any]] = {}
 
-    def add(self, slot: int, fd: int, size: int) -> None:
+    def add(self, slot: int, fd: int, size: int) -> mmap.mmap:
         self._segments[slot] = attach(fd, size), ctypes.c_ubyte * size
+        return self._segments[slot][0]
 
     def lease(self, slot: int) -> memoryview:
         """A slot's memory. The slot is free again when the last view of it dies."""

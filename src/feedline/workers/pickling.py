@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import marshal
 import operator
@@ -40,20 +41,28 @@ class Parcel:
     """
 
     def __init__(self, value: Any, *, reply: bool, same_machine: bool = False) -> None:
-        self._pieces: list[Any] = []
-        self._arrays: list[Any] = []
+        self._pieces: list[Any] = [b""]
+        self.arrays: list[Any] = []
         self.classes: dict[bytes, type] = {}
-        _ValuePickler(self, self._arrays, None if reply else self.classes, same_machine).dump(value)
-        # A stack that lies in a block already has no place here. In the table it is the block's number, negated.
-        in_blocks = [
-            blocks.index_of(array.rows) if blocks.arrays and type(array) is Stack else None for array in self._arrays
-        ]
-        sizes = [sum(map(len, self._pieces))]
-        sizes += [array.nbytes if at is None else ~at for array, at in zip(self._arrays, in_blocks, strict=True)]
-        self._arrays = [array for array, at in zip(self._arrays, in_blocks, strict=True) if at is None]
-        self._pieces.insert(0, struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes))
+        _ValuePickler(self, self.arrays, None if reply else self.classes, same_machine).dump(value)
+        self._make_table(
+            [blocks.index_of(array.rows) if blocks.arrays and type(array) is Stack else None for array in self.arrays]
+        )
+
+    def without(self, in_blocks: Sequence[int | None]) -> Parcel:
+        """A copy for a receiver that gets some of the `arrays` as blocks. For each, its block's number or `None`."""
+        parcel = copy.copy(self)
+        parcel._make_table(in_blocks)
+        return parcel
+
+    def _make_table(self, in_blocks: Sequence[int | None]) -> None:
+        """An array that is in a block has no place in the parcel. In the table it is the block's number, negated."""
+        sizes = [sum(map(len, self._pieces[1:]))]
+        sizes += [array.nbytes if at is None else ~at for array, at in zip(self.arrays, in_blocks, strict=True)]
+        self.arrays = [array for array, at in zip(self.arrays, in_blocks, strict=True) if at is None]
+        self._pieces = [struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes), *self._pieces[1:]]
         self.nbytes = len(self._pieces[0]) + sizes[0]
-        for array in self._arrays:
+        for array in self.arrays:
             self.nbytes = _aligned(self.nbytes) + array.nbytes
 
     def write(self, piece: Any) -> None:
@@ -65,7 +74,7 @@ class Parcel:
         for piece in self._pieces:
             target[offset : offset + len(piece)] = piece
             offset += len(piece)
-        for array in self._arrays:
+        for array in self.arrays:
             offset = _aligned(offset)
             place = target[offset : (offset := offset + array.nbytes)]
             if type(array) is Stack:
@@ -74,7 +83,7 @@ class Parcel:
                 type(array)(array.shape, array.dtype, place, 0, None, _order(array))[...] = array
 
     def tobytes(self) -> bytes | bytearray:
-        if not self._arrays:
+        if not self.arrays:
             return b"".join(self._pieces)
         data = bytearray(self.nbytes)
         self.lay_out(memoryview(data))

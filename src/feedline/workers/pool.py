@@ -23,13 +23,21 @@ class Job:
 
     If `fn` has a `prepare()` method, each worker calls it before its first payload, outside the timeout. A true
     `fn.seeds_globals` silences the warning about global random generators. `parts` are the `(stage label, object)`
-    pairs inside `fn`, so that an error can name the stage that cannot be sent.
+    pairs inside `fn`, so that an error can name the stage that cannot be sent. `takes_results` says that its
+    payloads hold results of the same pool, whose arrays are then worth forwarding.
     """
 
-    def __init__(self, fn: Callable[[Any, Any], Any], label: str, parts: Sequence[tuple[str, object]] = ()) -> None:
+    def __init__(
+        self,
+        fn: Callable[[Any, Any], Any],
+        label: str,
+        parts: Sequence[tuple[str, object]] = (),
+        takes_results: bool = False,
+    ) -> None:
         self.fn = fn
         self.label = label
         self.parts = tuple(parts)
+        self.takes_results = takes_results
 
     def __repr__(self) -> str:
         return f"Job({self.label})"

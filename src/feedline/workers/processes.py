@@ -55,3 +55,18 @@ class ProcessPool(RemotePool):
         super().start(jobs)
         if self._inherits and self._dispatcher is not None:
             self._dispatcher.wait_for_launch()
+
+    def bytes_spared(self, value: object) -> int:
+        """The bytes that this process need not copy if a worker rearranges a value, less those that it then has to.
+
+        Arrays that came from these workers are forwarded. All else is copied on the way out and on the way back.
+        """
+        from feedline.workers.pickling import Parcel
+
+        try:
+            parcel = Parcel(value, reply=False)
+        except Exception:
+            return 0
+        segments = self._dispatcher and self._dispatcher.segments
+        forwarded = sum(array.nbytes for array in parcel.arrays if segments and segments.find(array))
+        return int(forwarded - 2 * (parcel.nbytes - forwarded))

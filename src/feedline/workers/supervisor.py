@@ -15,6 +15,7 @@ from collections.abc import Callable
 from feedline.workers.channel import Kind, Message
 from feedline.workers.confinement import TRAINER_SIGNALS
 from feedline.workers.dispatch import DEPTH, Dispatcher, Shipment, Task
+from feedline.workers.forwarding import OpenSegments
 from feedline.workers.handle import WorkerHandle
 from feedline.workers.launch import Process, wait_for
 from feedline.workers.pool import Lost
@@ -31,6 +32,7 @@ class Supervisor(Dispatcher):
         super().__init__(size, shipments, on_restart)
         self._timeout = timeout
         self._fork = fork
+        self.segments = OpenSegments()
         self._workers: dict[int, WorkerHandle] = {}
         self._ending: list[tuple[Process, float]] = []
         self._waiters: deque[threading.Event] = deque()
@@ -65,6 +67,7 @@ class Supervisor(Dispatcher):
         """Bring the workers in line with `size` and the jobs."""
         waiters = [self._waiters.popleft() for _ in range(len(self._waiters))]
         shipments = self._sound_shipments()
+        self.segments.wanted = any(shipment.job.takes_results for shipment in shipments)
         for worker in list(self._workers.values()):
             for shipment in shipments:
                 worker.load(shipment)
@@ -73,7 +76,9 @@ class Supervisor(Dispatcher):
                 self._remove(worker)
         for worker_id in range(self.size):
             if worker_id not in self._workers and None not in self._broken:
-                worker = WorkerHandle(worker_id, self.size, shipments if self._fork else None, self._timeout)
+                worker = WorkerHandle(
+                    worker_id, self.size, shipments if self._fork else None, self._timeout, self.segments
+                )
                 self._workers[worker_id] = worker
                 worker.late = self._served
                 worker.channel.on_shortage = self._shortages.append
@@ -175,7 +180,8 @@ class Supervisor(Dispatcher):
         else:
             self._served = True
             message, worker.blocks = message._replace(blocks=tuple(worker.blocks)), []
-            task = worker.tasks.pop(message.serial)
+            task = worker.remove(message.serial)
+            assert task is not None
             task.answer(
                 message.kind == Kind.RESULT,
                 message.value,

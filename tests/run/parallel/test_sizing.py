@@ -93,3 +93,13 @@ def test_chunks_grow_to_the_consumers_batch_within_their_limits(seconds, nbytes,
     for _ in range(100):
         sizer.observe(sizer.size, SimpleNamespace(seconds=seconds * sizer.size, nbytes=nbytes * sizer.size), pool)
     assert sizer.size == size
+
+
+@pytest.mark.parametrize(
+    ("batch", "batch_bytes", "size"), [(1, 2**25, 4), (20, 2**25, 20), (99, 2**25, 32), (20, 0, 4)]
+)
+def test_a_chunk_of_large_results_grows_to_a_batch_if_the_limit_in_bytes_allows(batch, batch_bytes, size):
+    sizer, pool = ChunkSizer(16_384, 10**9, batch, batch_bytes), SimpleNamespace(size=2, handover=3e-4)
+    for _ in range(10):
+        sizer.observe(sizer.size, SimpleNamespace(seconds=1e-3 * sizer.size, nbytes=2**20 * sizer.size), pool)
+    assert sizer.size == size

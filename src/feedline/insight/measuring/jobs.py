@@ -50,7 +50,7 @@ class HostReadings(NamedTuple):
 def timed(job: Job) -> Job:
     """A job that answers `(payload, with spans)` with `(result, Timing)`, and `None` with `None`."""
     kind = _TimedAsync if inspect.iscoroutinefunction(type(job.fn).__call__) else _Timed
-    return Job(kind(job.fn), job.label, job.parts)
+    return Job(kind(job.fn), job.label, job.parts, job.takes_results)
 
 
 class _Listener:

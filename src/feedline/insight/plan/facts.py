@@ -126,9 +126,10 @@ def place(row: Row, workers: int | None = None) -> str:
     """Where a row's work is done. `workers` is the size of its pool, once there is one."""
     if row.host is not None:
         return f"lanes on {pool_name(row.host.hosts)}"
+    here = "caller" if row.thread is None else "prefetch thread"
     if row.pool is not None:
-        return pool_name(row.pool, workers)
-    return "caller" if row.thread is None else "prefetch thread"
+        return pool_name(row.pool, workers) + f" if large, else {here}" * row.pool_if_large
+    return here
 
 
 def lanes_for_all_workers(outline: Outline) -> int | None:

@@ -8,6 +8,7 @@ from feedline.core.buffers import BufferSpec
 from feedline.core.stage import Stage, Trait, function_name, walk
 from feedline.run.compile import Compiled
 from feedline.run.hosting.lane import HostedLane
+from feedline.run.parallel.collating import LargeBatches
 from feedline.run.parallel.fused_map import fused_maps
 from feedline.stages.flatten import Flatten
 from feedline.stages.grouping.pack import Pack
@@ -24,6 +25,8 @@ class Row:
     inputs: list[Row]
     added: bool = False
     pool: Placement | None = None
+    pool_if_large: bool = False
+    """Only large batches go to `pool`."""
     host: HostedLane | None = None
     """Set for the rows that run with their lanes in workers. Those have no `pool`."""
     thread: Row | None = None
@@ -110,7 +113,7 @@ class Outline:
     def _locate(self, root: Stage) -> None:
         for fused in fused_maps(root):
             for row in filter(None, map(self.row_of, fused.stages)):
-                row.pool = fused.placement
+                row.pool, row.pool_if_large = fused.placement, isinstance(fused, LargeBatches)
         for hosted in (stage for stage in walk(root) if isinstance(stage, HostedLane)):
             for stage in walk(hosted.source):
                 for row in filter(None, map(self.row_of, (stage, *getattr(stage, "stages", ())))):

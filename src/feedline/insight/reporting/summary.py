@@ -41,7 +41,7 @@ def summarise(recording: Recording) -> Report:
 def _stage(recording: Recording, loads: Loads, row: Row, fed: int, worst: Cost) -> StageReport:
     costs = [(station, cost) for station in loads.stations for cost in station.costs if cost.row is row]
     own = [(station, cost) for station, cost in costs if not cost.hand_over]
-    taken = loads.calls.get(row, fed)
+    taken = fed if row.pool_if_large else loads.calls.get(row, fed)
     # A row without a stream of its own is part of a fused map, or only moves indices. It gives what it takes.
     given = taken if (counted := recording.watch.given(row)) is None else counted
     if (

@@ -19,12 +19,13 @@ _TRIVIAL_STREAK = 512
 class ChunkSizer:
     """`size` starts at 1 and at most doubles with each result. `limit` is the most items in flight.
 
-    The consumer takes `batch` items at once, so a shorter chunk would only add hand-overs.
+    The consumer takes `batch` items at once, so a smaller chunk would only add hand-overs. For that, one may pass
+    `CHUNK_BYTES`, up to `batch_bytes`.
     """
 
-    def __init__(self, most: int, limit: int, batch: int = 1) -> None:
+    def __init__(self, most: int, limit: int, batch: int = 1, batch_bytes: int = 0) -> None:
         self.size = 1
-        self._most, self._limit, self._batch = most, limit, batch
+        self._most, self._limit, self._batch, self._batch_bytes = most, limit, batch, batch_bytes
         self._trivial = 0
 
     def observe(self, items: int, ticket: Ticket, pool: Pool) -> None:
@@ -37,5 +38,6 @@ class ChunkSizer:
             return
         for_batch = ticket.seconds * self._batch / items
         seconds = min(max(CHUNK_SECONDS, pool.size * pool.handover / HANDOVER_SHARE, for_batch), LONGEST_CHUNK_SECONDS)
-        fit = min(seconds / max(ticket.seconds, 1e-9), CHUNK_BYTES / max(ticket.nbytes, 1))
+        nbytes = max(CHUNK_BYTES, min(ticket.nbytes * self._batch / items, self._batch_bytes))
+        fit = min(seconds / max(ticket.seconds, 1e-9), nbytes / max(ticket.nbytes, 1))
         self.size = max(1, min(int(items * fit), 2 * self.size, self._most, room))

@@ -70,18 +70,19 @@ class FusedMap(Unary):
         steps = tuple(stage.step for stage in self.calling)
         batch_at = 0 if self.batch is None else self.stages.index(self.batch)
         kernel = (AsyncKernel if isinstance(self.placement.spec, Coroutines) else Kernel)(steps, batch_at)
-        return replace(self, job=Job(kernel, self.label, [(step.label, step) for step in steps]))
+        parts = [(step.label, step) for step in steps]
+        return replace(self, job=Job(kernel, self.label, parts, gives_results(self.source, self.placement)))
 
-    def open(self, ctx: Context, mark: Any) -> Cursor:
+    def runner(self, ctx: Context) -> KernelRunner:
         assert self.job is not None
         keys = [ctx.key(stage.node) if stage.draws else 0 for stage in self.calling]
         settings = ctx, self.job, self.placement, keys, self.batch is not None
-        runner = KernelRunner(*settings)
         if self.local is not None:
-            runner = LocalRunner(*settings, self.local)
-        elif self.may_return and ctx.run.timeout is None:
-            runner = ReturningRunner(*settings)
-        consumer = ctx.parent and ctx.parent.stage
+            return LocalRunner(*settings, self.local)
+        return (ReturningRunner if self.may_return and ctx.run.timeout is None else KernelRunner)(*settings)
+
+    def open(self, ctx: Context, mark: Any) -> Cursor:
+        runner, consumer = self.runner(ctx), ctx.parent and ctx.parent.stage
         if isinstance(consumer, Batch) and self.placement.scheduled_tasks is None:
             runner.taken_together = consumer.n
         source = self.source
@@ -104,6 +105,16 @@ class FusedMap(Unary):
 
 def fused_maps(plan: Stage) -> list[FusedMap]:
     return [stage for stage in walk(plan) if isinstance(stage, FusedMap)]
+
+
+def gives_results(stage: Stage, workers: Placement) -> bool:
+    """Whether a stage of a placed plan only picks and groups what has come back from `workers`."""
+    if isinstance(stage, FusedMap):
+        return stage.placement is workers
+    passes_on = Trait.PORTABLE in stage.traits or Trait.TRANSPARENT | Trait.BACKGROUND in stage.traits
+    if not passes_on or not stage.inputs or isinstance(stage, Map):
+        return False
+    return all(gives_results(source, workers) for source in stage.inputs)
 
 
 def _skip(runner: KernelRunner, stream: Stream, n: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -84,6 +85,10 @@ class KernelRunner:
     @cached_property
     def _tuner(self) -> Tuner | None:
         return self._ctx.run.resources.get((self.placement, "tuner"), lambda: self.placement.tuner(self.pool))
+
+    @property
+    def most_bytes(self) -> int:
+        return sys.maxsize
 
     @property
     def wants_pool(self) -> bool:

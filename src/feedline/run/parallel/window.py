@@ -19,10 +19,12 @@ from feedline.core.read_ahead_queue import QueuedChunk, ReadAheadQueue
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
 from feedline.run.parallel.chunk_size import CHUNK_BYTES, ChunkSizer
-from feedline.workers.placement import Placement
+from feedline.workers.placement import BYTES_PER_WORKER, Placement, most_workers
 from feedline.workers.pool import Cancelled, Lost, Pool, Ticket
 
 CHUNKS_PER_WORKER = 3
+_CHUNKS_IN_SHARE = 8
+"""A worker's share of the limit in bytes has room for this many chunks, which is enough for two windows."""
 
 CLOSED = "The run was closed while it was being read."
 
@@ -40,6 +42,10 @@ class ChunkRunner(Protocol):
 
     @property
     def pool(self) -> Pool: ...
+
+    @property
+    def most_bytes(self) -> int:
+        """A limit of its own on the bytes in flight, beside that of the pool."""
 
     @property
     def wants_pool(self) -> bool:
@@ -90,7 +96,8 @@ class Window:
         self._queue = ReadAheadQueue[_SentChunk]()
         self._front: Position | None = None
         """Where the input stands, if that is known without asking it."""
-        self._sizer = ChunkSizer(runner.most_per_chunk, self._max_items, runner.taken_together)
+        share = min(self._max_bytes // most_workers(placement.spec), BYTES_PER_WORKER) // _CHUNKS_IN_SHARE
+        self._sizer = ChunkSizer(runner.most_per_chunk, self._max_items, runner.taken_together, share)
         self._sent = 0
         self.sending = True
         """Whether the items that are being read from the input will go to the pool."""
@@ -123,7 +130,7 @@ class Window:
         if pool.remote and not self._bytes_each and len(queue.chunks) >= pool.size:
             return False
         each = max(self._bytes_each, queue.nbytes / max(1, queue.size))
-        return (queue.size + size) * each <= self._max_bytes / max(1, len(self._windows))
+        return (queue.size + size) * each <= min(self._max_bytes / max(1, len(self._windows)), self._runner.most_bytes)
 
     def _fill(self) -> None:
         chunks, replay = self._queue.chunks, self._input.ctx.run.replay
