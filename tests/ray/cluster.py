@@ -10,11 +10,14 @@ import signal
 import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 import feedline as fl
+from feedline.io.reading.opening import Storage
 from feedline.ray import RayWorkers
 
 NODE = {"num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 100 * 2**20, "node_ip_address": "127.0.0.1"}
@@ -148,22 +151,140 @@ def failing_lane():
     return until_error(fl.Loader(fl.items(range(9)).shuffle(buffer_size=1).map(faulty), workers=RayWorkers(1)))
 
 
-def on_several_nodes(home):
+def write_numbers(path, numbers):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("".join(f"{n}\n" for n in numbers))
+    return str(path)
+
+
+def slowly(n):
+    """The record, and the actor and node that it has passed through."""
+    import ray
+
+    time.sleep(0.002)
+    if n % 50 == 7:
+        raise ValueError("damaged")
+    context = ray.get_runtime_context()
+    return n, context.get_actor_id(), context.get_node_id()
+
+
+def sound(count):
+    return [n for n in range(count) if n % 50 != 7]
+
+
+def one_lane_on_nodes(cluster, folder):
+    """A host on one node, with a helper beside it and one on the other. The host's node is killed."""
+    import ray
+
+    pipe = fl.read_jsonl(write_numbers(f"{folder}/one/0.jsonl", range(500))).cycle().map(slowly, on_error="skip")
+    nodes = {node.node_id: node for node in cluster.worker_nodes}
+    rows, opened = [], []
+    with patch.object(Storage, "open", opened.append), fl.Loader(pipe.batch(10), workers=RayWorkers(2)) as loader:
+        run = iter(loader)
+        while len({actor for _, actor, _ in rows}) < 3:
+            rows += next(run)
+        actors = list({actor: node for _, actor, node in rows}.values())
+        free = ray.available_resources().get("CPU", 0)
+        cluster.remove_node(nodes[actors[0]], allow_graceful=False)
+        while len({actor for _, actor, _ in rows}) < 4:
+            rows += next(run)
+        stats, plan = loader.stats(), loader.explain()
+    cluster.add_node(num_cpus=1, **NODE)
+    return {
+        "same": [n for n, _, _ in rows] == (sound(500) * (len(rows) // 490 + 1))[: len(rows)],
+        "skips": [stats["skips"], sum(n % 50 == 8 for n, _, _ in rows)],
+        "restarted": stats["worker_restarts"] > 0,
+        "on the host's node": sorted(node == actors[0] for node in actors),
+        "free CPUs": free,
+        "opened here": opened,
+        "plan": plan,
+    }
+
+
+def later_file_that_nodes_lack(folder):
+    """The hosts and their helpers hold the whole cluster when one of two lanes comes to that file."""
+    write_numbers(f"{folder}/late/own.jsonl", range(3000, 3100))
+    os.dup2(os.open(f"{folder}/late", os.O_RDONLY), 901)
+    Path(folder, "late link").symlink_to("/proc/self/fd/901")
+    paths = [write_numbers(f"{folder}/late/0.jsonl", range(3000)), f"{folder}/late link/own.jsonl"]
+    pipe = fl.read_jsonl(paths).map(lambda n: time.sleep(0.005) or n).batch(10)
+    with fl.Loader(pipe, workers=RayWorkers(4, num_cpus=0.5, startup_timeout=60), lanes=2, uneven="keep") as loader:
+        return list(loader) == list(fl.Loader(fl.read_jsonl(paths).batch(10), lanes=2, uneven="keep"))
+
+
+def other_copy_on_nodes(folder):
+    """The same path leads each process to its own working directory, and the nodes' is the cluster's home."""
+    write_numbers(f"{folder}/copy.jsonl", [0])
+    os.chdir(Path(write_numbers(f"{folder}/trainer/copy.jsonl", [1, 2, 3])).parent)
+    Path(folder, "cwd").symlink_to("/proc/self/cwd")
+    with fl.Loader(fl.read_jsonl(f"{folder}/cwd/copy.jsonl").map(hex), workers=RayWorkers(2)) as loader:
+        return list(loader)
+
+
+def new_weights(folder):
+    """Such a resume reads in this process until its buffers are full, and only then goes to a host."""
+    paths = {name: write_numbers(f"{folder}/mix/{name}", range(at, at + 99)) for name, at in [("a", 0), ("b", 100)]}
+
+    def mixed(weight):
+        sources = {name: fl.read_jsonl(path) for name, path in paths.items()}
+        return fl.mix(sources, {"a": weight, "b": 1}).map(lambda n: n + 0 * os.getpid()).shuffle(buffer_size=9)
+
+    first, streams = fl.Loader(mixed(1)), []
+    list(islice(first, 40))
+    for workers in 0, RayWorkers(2, num_cpus=2, startup_timeout=60):
+        with fl.Loader(mixed(5), workers=workers) as loader:
+            loader.load_state_dict(first.state_dict(), allow_changes=True)
+            streams.append(list(loader))
+    return streams
+
+
+def hanging_helper(folder):
+    """It hangs only in an actor other than the first to have called it, so in a helper."""
+
+    def faulty(n):
+        time.sleep(0.002)
+        if (first := Path(folder, "first actor")).exists() and first.read_text() != actor_id(n):
+            time.sleep(100)
+        first.write_text(actor_id(n))
+
+    numbers = fl.read_jsonl(write_numbers(f"{folder}/hang/0.jsonl", range(100))).cycle()
+    return until_error(fl.Loader(numbers.map(faulty), workers=RayWorkers(2), timeout=3))
+
+
+def profiled(folder):
+    pipe = fl.read_jsonl(write_numbers(f"{folder}/one/0.jsonl", range(500))).cycle().map(slowly, on_error="skip")
+    with fl.Loader(pipe.batch(10), workers=RayWorkers(2)) as loader:
+        return fl.profile(loader, seconds=8).bottleneck
+
+
+def lanes_for_all_actors(cluster, home):
+    return {"lanes": lanes_on_nodes(cluster, home), "lacking": files_that_nodes_lack(home), "kills": failing_lane()}
+
+
+def fewer_lanes(cluster, home):
+    results = {"one lane": one_lane_on_nodes(cluster, home)}
+    results |= {each.__name__: each(home) for each in (later_file_that_nodes_lack, hanging_helper, profiled)}
+    results["other_copy_on_nodes"] = other_copy_on_nodes(home)
+    cluster.add_node(num_cpus=2, **NODE)  # It has room for one of the next scenario's actors.
+    return results | {"new_weights": new_weights(home)}
+
+
+def on_several_nodes(home, scenario):
     import ray
     from ray.cluster_utils import Cluster
 
     os.environ["RAY_TMPDIR"] = home
+    os.chdir(home)
     head = {"num_cpus": 0, "include_dashboard": False, **NODE}
     cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         for _ in range(2):
             cluster.add_node(num_cpus=1, **NODE)
         ray.init(cluster.address, _node_ip_address="127.0.0.1")
-        return {
-            "lanes": lanes_on_nodes(cluster, home),
-            "lacking": files_that_nodes_lack(home),
-            "kills": failing_lane(),
-        }
+        results = scenario(cluster, home)
+        while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:  # every actor has been ended
+            time.sleep(0.05)
+        return results
     finally:
         ray.shutdown()
         cluster.shutdown()
@@ -177,8 +298,8 @@ def main(report, *scenarios):
         os.environ.update(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
         import ray
 
-        if scenarios == ("several_nodes",):
-            Path(report).write_text(json.dumps(on_several_nodes(home)))
+        if scenarios[0] == "several_nodes":
+            Path(report).write_text(json.dumps(on_several_nodes(home, globals()[scenarios[1]])))
             return
         results = {"before_init": until_error(fl.Loader(fl.items([1]).map(abs), workers=RayWorkers(1)))}
         ray.init(

@@ -43,6 +43,14 @@ class Resources:
             made: T = self._made[key]
             return made
 
+    def retire(self, key: Hashable) -> None:
+        """Close one thing, so that `get` makes it anew. It stays among the `values`, for the sake of its counts."""
+        with self._lock:
+            if (retired := self._made.pop(key, None)) is None:
+                return
+            self._made[object()] = retired
+        retired.close()
+
     def values(self) -> list[Any]:
         return list(self._made.values())
 

@@ -9,7 +9,6 @@ from feedline.insight.plan.outline import Outline, Row
 from feedline.insight.text import Printed, counted, table
 from feedline.run.compile import Compiled, lower
 from feedline.run.hosting.placing import why_not_hosted
-from feedline.workers.placement import Processes, most_workers
 
 _COLUMNS = "#", "stage", "reads", "made at", "length", "buffer", "runs on", "lanes", "resumes"
 
@@ -55,24 +54,13 @@ def _host_notes(outline: Outline, compiled: Compiled) -> list[str]:
     if (last := next((row for row in reversed(outline.rows) if row.host), None)) is None or last.host is None:
         if compiled.workers is None or all(row.pool or row.added or row.last.indexed for row in outline.rows):
             return []
-        return _cluster_notes(outline) or [why_not_hosted(lower(compiled.named))]
+        return [why_not_hosted(lower(compiled.named), compiled.workers, compiled.layout)]
     notes = [f"Each lane runs in a worker, up to and including {last.label}."]
     if last.host.helpers:
         notes[0] += f" Slow functions go on to {counted(last.host.helpers, 'process')} for each such worker."
     if (lanes := lanes_for_all_workers(outline)) is not None:
         notes.append(f"The rest of a lane's work takes one core, so lanes={lanes:,} would use more cores.")
     return notes
-
-
-def _cluster_notes(outline: Outline) -> list[str]:
-    """A cluster's workers take whole lanes only if there is one for each."""
-    specs = (row.pool.spec for row in outline.rows if row.pool and not isinstance(row.pool.spec, Processes))
-    size = max((most_workers(spec) for spec in specs if getattr(spec, "runs_lanes", False)), default=0)
-    if size <= len(outline.layout.own_lanes):
-        return []
-    return [
-        f"This process reads and orders the data. With lanes={size * outline.layout.world_size:,} the workers could."
-    ]
 
 
 def _resume_notes(outline: Outline) -> list[str]:

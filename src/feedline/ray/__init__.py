@@ -1,4 +1,4 @@
-"""Run a loader's per-item stages on Ray actors: `Loader(pipe, workers=RayWorkers(8))`."""
+"""Run a loader's lanes and maps on Ray actors: `Loader(pipe, workers=RayWorkers(8))`."""
 
 from feedline.ray.workers import RayWorkers
 

@@ -52,13 +52,16 @@ class RayDispatcher(Dispatcher):
         timeout: float | None,
         startup_timeout: float,
         options: dict[str, Any],
+        first_options: dict[str, Any],
     ) -> None:
         super().__init__(size, shipments, on_restart)
         self._ray = require("ray", "ray", "RayWorkers")
         self._timeout = timeout
         self._startup_timeout = startup_timeout
         self._options = options
-        self._actor_class = self._ray.remote(concurrency_groups={"watch": 1}, **options)(Worker)
+        self._first_class, self._actor_class = (
+            self._ray.remote(concurrency_groups={"watch": 1}, **each)(Worker) for each in (first_options, options)
+        )
         self._events: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._actors: dict[int, _Actor] = {}
         self._stored: dict[int, Any] = {}
@@ -107,7 +110,8 @@ class RayDispatcher(Dispatcher):
                 self._load_next(actor)
         for worker_id in range(self.size):
             if worker_id not in self._actors and None not in self._broken:
-                actor = self._actors[worker_id] = _Actor(worker_id, self._actor_class.remote(), self._timeout)
+                handle = (self._actor_class if worker_id else self._first_class).remote()
+                actor = self._actors[worker_id] = _Actor(worker_id, handle, self._timeout)
                 self._ask(actor)
 
     def _load_next(self, actor: _Actor) -> None:

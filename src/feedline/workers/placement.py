@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from feedline.core import checks
 from feedline.workers.cpus import usable_cpus
+from feedline.workers.pool import Division
 from feedline.workers.tuning import ThreadTuner, Tuner
 
 if TYPE_CHECKING:
@@ -19,6 +21,9 @@ MaxBytes = int | Literal["auto"] | None
 
 DEFAULT_MAX_BYTES: MaxBytes = "auto"
 BYTES_PER_WORKER = 256 * 2**20
+
+TOLERATED_IMBALANCE = 0.15
+"""The share of a worker, or of a cluster's workers, that may go unused when they do not divide among the lanes."""
 
 _FIRST_AUTO_SIZE = 4
 
@@ -42,12 +47,17 @@ class Processes:
     size: Size
     start_method: StartMethod = "spawn"
 
-    runs_lanes = True
-
     def create(self, timeout: float | None) -> Pool:
         from feedline.workers.processes import ProcessPool
 
         return ProcessPool(_first_size(self.size, usable_cpus()), timeout, self.start_method)
+
+    def _divide(self, lanes: int) -> Division:
+        size = most_workers(self)
+        hosts = min(size, lanes)
+        # The cores that the busiest host's lanes are due.
+        helpers = math.ceil(math.ceil(lanes / hosts) * size / lanes - TOLERATED_IMBALANCE)
+        return Division(replace(self, size=hosts), self if lanes == 1 else replace(self, size=helpers), helpers)
 
 
 @dataclass(frozen=True)

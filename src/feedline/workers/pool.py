@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 #: How often an item may kill its worker before it is given up.
 MAX_DEATHS = 3
@@ -136,6 +136,22 @@ class Pool(Protocol):
 
 @runtime_checkable
 class PoolSpec(Protocol):
-    """A recipe for a pool, as `Loader(workers=)` takes it. With a true `runs_lanes` it makes a `RemotePool`."""
+    """A recipe for a pool, as `Loader(workers=)` takes it.
+
+    One that makes a `RemotePool` may have a method `_divide(lanes) -> Division | None`, to have it run whole lanes.
+    """
 
     def create(self, timeout: float | None) -> Pool: ...
+
+
+class Division(NamedTuple):
+    """How a loader's workers are shared out among the lanes of its rank."""
+
+    hosts: PoolSpec
+    """The workers that run whole lanes."""
+    helpers: PoolSpec
+    """The pool that each of those starts for its slow functions."""
+    helpers_each: int
+    """The size of that pool. One of a single worker would gain nothing, and is not started."""
+    exclusive: bool = False
+    """They reserve what the loader's pool would, so a cluster may have no room for that pool beside them."""

@@ -38,7 +38,7 @@ class RemotePool(abc.ABC):
         self._order = itertools.count()
         self._lock = threading.RLock()
         self._dispatcher: Dispatcher | None = None
-        self._closed = False
+        self.closed = False
 
     @abc.abstractmethod
     def _new_dispatcher(self, shipments: list[Shipment], on_restart: Callable[[], None]) -> Dispatcher: ...
@@ -53,7 +53,7 @@ class RemotePool(abc.ABC):
                     shipment = Shipment(len(self._shipments) + 1, job, data, job is self._initializer)
                     self._shipments.append(shipment)
                     self._by_job[job] = shipment
-            if self._closed:
+            if self.closed:
                 return
             if self._dispatcher is None or self._dispatcher.pid != os.getpid():
                 self._dispatcher = self._new_dispatcher(self._shipments, _restart_counter(self))
@@ -73,7 +73,7 @@ class RemotePool(abc.ABC):
         dispatcher = self._dispatcher
         task = Task(self._by_job[job], next(self._order), None if dispatcher is None else dispatcher.wake)
         task.worker, task.suspect = worker, suspect
-        if dispatcher is None or self._closed:
+        if dispatcher is None or self.closed:
             task.cancel()
             return task
         try:
@@ -107,7 +107,7 @@ class RemotePool(abc.ABC):
         """Close several pools in the time that one takes."""
         dispatchers = []
         for pool in pools:
-            pool._closed = True
+            pool.closed = True
             with pool._lock:
                 if pool._dispatcher is not None:
                     dispatchers.append(pool._dispatcher)

@@ -28,6 +28,7 @@ from feedline.core.stage import Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.core.terminal import log
 from feedline.core.traces import Trace, blamed
+from feedline.io.local import FileChanged
 from feedline.io.remote import NetworkError
 from feedline.run.hosting.assignment import Assignment
 from feedline.run.hosting.connection import Connection
@@ -62,6 +63,8 @@ class HostedLane(Unary):
     """How many the loader has."""
     helpers: int
     """The processes to which each host may send slow functions."""
+    rival: Placement | None = None
+    """The pool of the maps in `source`, if there may be no room for it beside the hosts. Only one exists at a time."""
     prefetch: BufferSpec | None = None
     """The thread that `source` gets if it has to run here."""
 
@@ -89,6 +92,7 @@ class HostedLane(Unary):
     def pool(self, run: RunState) -> RemotePool | None:
         """The hosts, unless they have been found unable to run the lane."""
         if not self._refusals(run):
+            run.resources.retire(self.rival)
             try:
                 return cast(RemotePool, start_pool(run, self.hosts, [self.job]))
             except WorkerError as error:
@@ -99,6 +103,12 @@ class HostedLane(Unary):
         if not self._refusals(run):
             log.info("Lanes run in this process, since a worker cannot run them: %s", why)
         self._refusals(run).append(str(why))
+        self.make_room(run)
+
+    def make_room(self, run: RunState) -> None:
+        """Call it before `source` runs in this process. Lanes that lose their hosts by it find their way again."""
+        if self.rival is not None:
+            run.resources.retire(self.hosts)
 
     def _refusals(self, run: RunState) -> list[str]:
         return run.resources.get((self.job, "refusals"), list)
@@ -110,7 +120,7 @@ class HostedLane(Unary):
 
 def _may_work_here(error: BaseException) -> bool:
     """Whether an error may be due to what only the trainer's process has: files, a file system, a codec."""
-    own = isinstance(error, FeedlineError) and not isinstance(error, NetworkError)
+    own = isinstance(error, FeedlineError) and not isinstance(error, NetworkError | FileChanged)
     return not own and not blamed(error)
 
 
@@ -156,6 +166,7 @@ class _Reader:
         run = self._ctx.run
         self._local_until_replayed = not run.replay.allows_read_ahead
         if self._local_until_replayed:
+            self._stage.make_room(run)
             for restore in restores:
                 restore()
         else:
@@ -167,7 +178,7 @@ class _Reader:
         self._local_ctx.close()
         if (pool := stage.pool(run)) is None:
             return self._move_here()
-        self._assignment = run.shared.setdefault(stage.job, Assignment(pool))
+        self._assignment = run.shared.setdefault((stage.job, pool), Assignment(pool))
         max_bytes = stage.hosts.max_bytes or sys.maxsize
         self._connection = Connection(self._assignment, stage.job, max_bytes, self._opening, self.lineage)
 
@@ -251,10 +262,18 @@ class _Reader:
                 raise
             self._give_up(error)
             return None
+        except FeedlineError:
+            if self._stopped or self._stage.rival is None or not self._assignment.pool.closed:
+                raise
+            connection.close()  # Another lane has ended the hosts, to make room for its maps.
+            self._move_to_host()
+            return None
         if (caught := reply.pieces[-1].error) is not None and _may_work_here(failure := caught.restore()):
-            if self._delivered:  # Its host may have met a passing fault, so the next pass tries it again.
+            if self._delivered:
                 why = str(failure).partition("\n")[0]
                 log.warning("Lane %d goes on in this process, since it failed in its worker: %s", self._ctx.lane, why)
+            # Its host may have met a passing fault, so the next pass tries again, unless the hosts have to make room.
+            if self._delivered and self._stage.rival is None:
                 self._move_here()
             else:
                 self._give_up(failure)

@@ -2,38 +2,46 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from itertools import count
+from typing import Any, cast
 
 from feedline.core.stage import Stage, Trait, anywhere, rewrite, walk
 from feedline.run.hosting.host import Host
 from feedline.run.hosting.lane import HostedLane
 from feedline.run.hosting.portable import for_hosts, portable
+from feedline.run.lanes import Layout
 from feedline.run.parallel.fused_map import FusedMap, fused_maps
-from feedline.run.parallel.fusing import place, travels
+from feedline.run.parallel.fusing import goes_alone, place, travels
 from feedline.run.parallel.local import Local
 from feedline.stages.grouping.stacked_rows import Collating
 from feedline.workers.placement import Placement, Processes, most_workers
-from feedline.workers.pool import Job
+from feedline.workers.pool import Division, Job
 from feedline.workers.stacks import deferring
 
-_TOLERATED_IMBALANCE = 0.15
 
+def host_lanes(plan: Stage, workers: Placement | None, lanes: int, *, maps_follow: bool = False) -> Stage:
+    """Give the longest start of the plan that can run in a worker to hosts. This process has `lanes` lanes.
 
-def host_lanes(plan: Stage, workers: Placement | None, lanes: int) -> Stage:
-    """Give the longest start of the plan that can run in a worker to hosts. This process has `lanes` lanes."""
-    if workers is None or not getattr(workers.spec, "runs_lanes", False):
+    `maps_follow` says that later stages send their items to the workers too.
+    """
+    if workers is None or not hasattr(workers.spec, "_divide"):
         return plan
     if portable(plan):
-        return _hosted(plan, workers, lanes) if _gains(plan, workers, lanes) else plan
-    return plan.over(host_lanes(plan.inputs[0], workers, lanes)) if len(plan.inputs) == 1 else plan
+        return _hosted(plan, workers, lanes, maps_follow) if _gains(plan, workers, lanes) else plan
+    if len(plan.inputs) != 1:
+        return plan
+    maps_follow = maps_follow or goes_alone(plan)
+    return plan.over(host_lanes(plan.inputs[0], workers, lanes, maps_follow=maps_follow))
 
 
-def why_not_hosted(plan: Stage) -> str:
+def why_not_hosted(plan: Stage, workers: Placement, layout: Layout) -> str:
     """For `explain`, of a plan in which a loader's workers run no lane."""
     if (first := next((stage for stage in walk(plan) if not portable(stage)), None)) is not None:
         return f"Workers only call functions, since {first.label} has to stay in this process."
+    if (divide := getattr(workers.spec, "_divide", None)) and divide(len(layout.own_lanes)) is None:
+        lanes = most_workers(workers.spec) * layout.world_size
+        return f"This process reads and orders the data. With lanes={lanes:,} the workers could."
     return "Workers run no whole lanes, since receiving these items would cost this process as much as making them."
 
 
@@ -62,21 +70,17 @@ def _gains(plan: Stage, workers: Placement, lanes: int) -> bool:
     return not only_records(placed) and not only_indices(placed)
 
 
-def _hosted(plan: Stage, workers: Placement, lanes: int) -> Stage:
-    size, spec = most_workers(workers.spec), workers.spec
-    hosts = min(size, lanes)
-    # The cores that the busiest host's lanes are due.
-    helpers = math.ceil(math.ceil(lanes / hosts) * size / lanes - _TOLERATED_IMBALANCE)
-    placement = own_pool = workers
-    if isinstance(spec, Processes):
-        budget = workers.max_bytes and workers.max_bytes // hosts
-        own_pool = replace(workers, spec=spec if lanes == 1 else replace(spec, size=helpers), max_bytes=budget)
-        placement = workers if spec.size == hosts else replace(workers, spec=replace(spec, size=hosts))
-    elif lanes < size:
-        return plan  # An actor with actors of its own would take more of the cluster than the user has asked for.
-    helpers = helpers if helpers > 1 and own_pool is not workers else 0
+def _hosted(plan: Stage, workers: Placement, lanes: int, maps_follow: bool) -> Stage:
+    division: Division | None = cast(Any, workers.spec)._divide(lanes)
+    if division is None or (division.exclusive and maps_follow):
+        return plan
+    hosts = workers if division.hosts == workers.spec else replace(workers, spec=division.hosts)
+    budget = workers.max_bytes and workers.max_bytes // most_workers(division.hosts)
+    helpers = division.helpers_each if division.helpers_each > 1 else 0
     sent, left = for_hosts(plan)
-    return HostedLane(plan, placement, _job(sent, own_pool, helpers > 0), left, size, helpers, made_at=plan.made_at)
+    job = _job(sent, replace(workers, spec=division.helpers, max_bytes=budget), helpers > 0)
+    rival = workers if division.exclusive else None
+    return HostedLane(plan, hosts, job, left, most_workers(workers.spec), helpers, rival, made_at=plan.made_at)
 
 
 def _job(plan: Stage, pool: Placement, may_send: bool) -> Job:

@@ -37,7 +37,7 @@ def place(plan: Stage, workers: Placement | None, *, batches: bool = True) -> St
             return replace(source, stages=(*source.stages, stage))
         if isinstance(stage, Map) and stage.pool is not None:
             return FusedMap(source, (stage,), stage.pool, made_at=stage.made_at)
-        if workers is not None and travels(stage) and not (isinstance(stage, Map) and stage.light):
+        if workers is not None and goes_alone(stage):
             return FusedMap(source, (stage,), workers, made_at=stage.made_at)
         return stage
 
@@ -47,6 +47,11 @@ def place(plan: Stage, workers: Placement | None, *, batches: bool = True) -> St
 def travels(stage: Stage) -> bool:
     """Whether a stage calls a function that the loader's workers may run."""
     return isinstance(stage, Map | Filter) and not stage.inline and getattr(stage, "pool", None) is None
+
+
+def goes_alone(stage: Stage) -> bool:
+    """Whether it is sent to them even if the stage before it is not."""
+    return travels(stage) and not (isinstance(stage, Map) and stage.light)
 
 
 def _joins(stage: Stage, fused: FusedMap, workers: Placement | None) -> bool:

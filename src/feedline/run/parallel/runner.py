@@ -32,7 +32,7 @@ class RawBatch(list[Any]):
 def start_pool(run: RunState, placement: Placement, jobs: Sequence[Job]) -> Pool:
     """A placement's pool, with the jobs sent to it."""
     pool = run.resources.get(placement, lambda: placement.spec.create(run.timeout))
-    sent: set[Job] = run.resources.get((placement, "jobs"), set)
+    sent: set[Job] = run.resources.get((placement, id(pool), "jobs"), set)
     if new := [job for job in jobs if job not in sent]:
         pool.start(new)
         sent.update(new)
