@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import tarfile
 import time
+from collections import deque
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
@@ -105,22 +106,37 @@ def jpegs(bench: Bench) -> None:
     bench.value("the calling process's CPU time for an image", [1e3 * cpu / count for cpu in skipping_cpu[1:]], "ms")
 
 
+def decode_to_floats(sample):
+    image, label = decode(sample)
+    return image.astype("float32"), label
+
+
+def holding(batches, n):
+    """Keep the last `n` batches alive, as the queue before a busy trainer does. A new one then lands in cold memory."""
+    held = deque(maxlen=n)
+    return (held.append(batch) or batch for batch in batches)
+
+
 @workload("The same JPEGs from a generator, which stays in the calling process")
 def jpegs_from_generator(bench: Bench) -> None:
-    """With skips, the calling process gets the images one by one in shared memory, and stacks them itself."""
+    """With skips, that process makes up the batches, and a worker stacks them. After an inline map it stacks them."""
     count = bench.size(4096, quick=128)
     folder = dataset(f"jpeg-shards-{count}", lambda folder: write_jpeg_shards(folder, count))
     samples = list(fl.read_webdataset(sorted(map(str, folder.glob("*.tar")))))[: count // 2]
-    cpu, sides = {"raise": [], "skip": []}, {}
-    with ExitStack() as stack:
-        for on_error, times in cpu.items():
-            batches = fl.items(lambda: iter(samples)).map(decode, on_error=on_error).batch(32).collate()
-            loader = stack.enter_context(fl.Loader(batches, workers=2))
-            sides[on_error] = with_cpu_times(lambda loader=loader: tally(loader), times)
-        bench.race(sides, unit="images", rounds=5).rate("skip", "raise")
-    ratios = [skips / none for skips, none in zip(cpu["skip"][1:], cpu["raise"][1:], strict=True)]
-    bench.value("the calling process's CPU time with skips, over that without", ratios, "x")
-    bench.value("its CPU time for an image", [1e3 * seconds / len(samples) for seconds in cpu["skip"][1:]], "ms")
+    source = fl.items(lambda: iter(samples))
+    for case, fn, held in ("5 MB", decode, 0), ("5 MB, 8 held", decode, 8), ("19 MB", decode_to_floats, 0):
+        skipping = source.map(fn, on_error="skip")
+        pipes = {"no skips": source.map(fn), "skips": skipping, "stacked here": skipping.map(same, inline=True)}
+        cpu, sides = {name: [] for name in pipes}, {}
+        with ExitStack() as stack:
+            for name, pipe in pipes.items():
+                loader = stack.enter_context(fl.Loader(pipe.batch(32).collate(), workers=2))
+                side = with_cpu_times(lambda loader=loader, held=held: tally(holding(loader, held)), cpu[name])
+                sides[f"{case}, {name}"] = side
+            bench.race(sides, unit="images", rounds=3).rate(f"{case}, skips", f"{case}, stacked here")
+        for name, times in cpu.items():
+            each = [1e3 * seconds / len(samples) for seconds in times[1:]]
+            bench.value(f"{case}, {name}: the calling process's CPU time for an image", each, "ms")
 
 
 class Filled:

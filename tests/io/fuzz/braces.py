@@ -1,6 +1,7 @@
 """Brace patterns against bash."""
 
 import subprocess
+from unittest.mock import patch
 
 from feedline.io.braces import expand_braces
 from tests.io.fuzz.reading import damaged
@@ -20,6 +21,8 @@ def _pattern(rng, depth=0):
     return "".join(pieces)
 
 
+# As many names as the real limit allows take more memory than the fuzzer gives a case.
+@patch("feedline.io.braces.MAX_NAMES", 200_000)
 def braces(rng):
     pattern = f"_{_pattern(rng, rng.randint(0, 1))}"
     try:
