@@ -203,22 +203,40 @@ def one_lane_on_nodes(cluster, folder):
 
 def later_file_that_nodes_lack(folder):
     """The hosts and their helpers hold the whole cluster when one of two lanes comes to that file."""
-    write_numbers(f"{folder}/late/own.jsonl", range(3000, 3100))
+    write_numbers(f"{folder}/late/own.jsonl", range(5000, 5100))
     os.dup2(os.open(f"{folder}/late", os.O_RDONLY), 901)
     Path(folder, "late link").symlink_to("/proc/self/fd/901")
-    paths = [write_numbers(f"{folder}/late/0.jsonl", range(3000)), f"{folder}/late link/own.jsonl"]
-    pipe = fl.read_jsonl(paths).map(lambda n: time.sleep(0.005) or n).batch(10)
-    with fl.Loader(pipe, workers=RayWorkers(4, num_cpus=0.5, startup_timeout=60), lanes=2, uneven="keep") as loader:
-        return list(loader) == list(fl.Loader(fl.read_jsonl(paths).batch(10), lanes=2, uneven="keep"))
+    # Through a map, so that the hosts cannot know the files beforehand.
+    first, last = (write_numbers(f"{folder}/late/{n}.jsonl", range(n, n + 1400 + n // 3)) for n in (0, 1400))
+    paths = fl.items(range(3)).map([first, last, f"{folder}/late link/own.jsonl"].__getitem__).sharding_filter()
+    pipe, opened, real = fl.read_jsonl(paths).map(lambda n: time.sleep(0.005) or n).batch(10), [], Storage.open
+    workers = RayWorkers(4, num_cpus=0.5, startup_timeout=60)
+    with (
+        patch.object(Storage, "open", lambda *given, **named: opened.append(given[1]) or real(*given, **named)),
+        fl.Loader(pipe, workers=workers, lanes=2, uneven="keep") as loader,
+    ):
+        found = [(batch, bool(opened)) for batch in loader]
+    batches, read_here = zip(*found, strict=True)
+    same = list(batches) == list(fl.Loader(fl.read_jsonl(paths).batch(10), lanes=2, uneven="keep"))
+    return {"same": same, "read here": [read_here[100], read_here[-1]]}
 
 
 def other_copy_on_nodes(folder):
     """The same path leads each process to its own working directory, and the nodes' is the cluster's home."""
-    write_numbers(f"{folder}/copy.jsonl", [0])
+    write_numbers(f"{folder}/copy.jsonl", [7, 8, 9])
     os.chdir(Path(write_numbers(f"{folder}/trainer/copy.jsonl", [1, 2, 3])).parent)
     Path(folder, "cwd").symlink_to("/proc/self/cwd")
-    with fl.Loader(fl.read_jsonl(f"{folder}/cwd/copy.jsonl").map(hex), workers=RayWorkers(2)) as loader:
-        return list(loader)
+    fl.write_shards(fl.items([[1, 2], [3]]), "only-here-{}.bin")
+    pipes = {
+        "listed": fl.read_jsonl(f"{folder}/cwd/copy.jsonl"),
+        "in a list": fl.read_jsonl(fl.items([f"{folder}/cwd/copy.jsonl"])),
+        "indexed": fl.read_tokens(f"{folder}/cwd/only-here-*.bin").pack(1).map(lambda row: row["tokens"][0]),
+    }
+    found = {}
+    for name, pipe in pipes.items():
+        with fl.Loader(pipe.map(hex), workers=RayWorkers(2)) as loader:
+            found[name] = list(loader)
+    return found
 
 
 def new_weights(folder):

@@ -69,8 +69,8 @@ def test_fewer_lanes_than_actors_run_on_the_cluster_too_within_what_was_asked_fo
     assert lane["same"] and lane["restarted"] and lane["skips"][0] == lane["skips"][1] > 0
     assert (lane["opened here"], lane["on the host's node"], lane["free CPUs"]) == ([], [False, True, True], 0)
     assert "Slow functions go on to 2 processes" in lane["plan"] and "lanes=2 would use more cores" in lane["plan"]
-    assert report["later_file_that_nodes_lack"] is True
-    assert report["other_copy_on_nodes"] == ["0x1", "0x2", "0x3"]
+    assert report["later_file_that_nodes_lack"] == {"same": True, "read here": [False, True]}
+    assert report["other_copy_on_nodes"] == {name: ["0x1", "0x2", "0x3"] for name in ("listed", "in a list", "indexed")}
     assert report["hanging_helper"][1] == "WorkerError"
     assert re.match(r"map\(faulty\), on .*timeout=3 s", report["hanging_helper"][2])
     assert report["profiled"] == "map(slowly)"
@@ -90,6 +90,8 @@ def test_with_fewer_lanes_the_trainer_reads_for_actors_with_gpus_or_for_maps_tha
     (path := tmp_path / "a.txt").write_text("a\n")
     lines = fl.read_lines(path).map(str.upper)
     assert "With lanes=2 the workers could" in fl.Loader(lines, RayWorkers(2, num_gpus=1)).explain()
+    assert "the workers could" in fl.Loader(lines, RayWorkers(2, resources={"TPU": 1})).explain()
+    assert "The 5 lanes share 1 worker." in fl.Loader(lines, RayWorkers(8), lanes=5).explain()
     later = lines.map(str, inline=True)
     assert "Each lane runs in a worker" in fl.Loader(later.batch(2).collate(), RayWorkers(2)).explain()
     assert "Workers only call functions" in fl.Loader(later.map(str.lower), RayWorkers(2)).explain()

@@ -1,3 +1,4 @@
+import os
 import resource
 
 import numpy as np
@@ -48,6 +49,18 @@ def test_a_worker_may_change_and_keep_what_it_was_forwarded(pool):
     assert grid[0, :3].tolist() == [1, 2, 3]
     grid[:] = 0
     assert pool.submit(CALL, (lambda _: np.kept_by_test[0, :3].tolist(), None), 1).result() == [2, 4, 6]
+
+
+@pytest.mark.parametrize(("limit", "descriptors"), [(2**20, 6), (512, 4), (64, 2)])
+def test_a_task_carries_each_descriptor_once_and_only_its_share_of_the_limit(pool, monkeypatch, limit, descriptors):
+    """Linux refuses more descriptors in flight than the limit, though not to root."""
+    grids = [pool.submit(GRID, 1000 * n).result() for n in range(6)]
+    parts = [grid[row : row + 8] for row in range(0, 400, 8) for grid in grids]
+    duplicated, dup = [], os.dup
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
+    monkeypatch.setattr(os, "dup", lambda fd: duplicated.append(fd) or dup(fd))
+    sums = pool.submit(CALL, (lambda parts: [int(part.sum()) for part in parts], parts)).result()
+    assert sums == [part.sum() for part in parts] and len(duplicated) == descriptors
 
 
 def test_a_result_of_a_dead_worker_is_copied(closing):

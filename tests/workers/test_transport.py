@@ -11,7 +11,7 @@ import torch
 
 import feedline as fl
 from feedline.stages.collate import Collate
-from feedline.workers.memory import SLOTS
+from feedline.workers.memory import SLOTS, Outbox
 from feedline.workers.pickling import Parcel, unpack
 from feedline.workers.pool import Job
 from feedline.workers.processes import ProcessPool
@@ -88,6 +88,16 @@ def test_a_slot_is_reused_only_after_its_last_view_has_died(closing):
     corner = torch.from_numpy(pool.submit(FILL, -1).result()[:3])[1:]
     assert len({pool.submit(FILL, n).result().ctypes.data for n in range(3 * SLOTS)}) <= 2
     assert corner.tolist() == [-1, -1]
+
+
+def test_small_parcels_leave_the_large_segments_to_large_ones():
+    busy = bytearray(SLOTS)
+    outbox, slots = Outbox(memoryview(busy)), []
+    for _ in range(3):
+        for slot, _, fd in [outbox.take(nbytes) for nbytes in ([2**24], [2**16, 2**24])[bool(slots)]]:
+            slots.append((slot, fd is not None and not os.close(fd)))
+            busy[slot] = 0
+    assert slots == [(0, True), (1, True), (0, False), (1, False), (0, False)]
 
 
 def test_holding_every_result_never_blocks_and_views_outlive_the_pool():

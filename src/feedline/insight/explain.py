@@ -9,6 +9,7 @@ from feedline.insight.plan.outline import Outline, Row
 from feedline.insight.text import Printed, counted, table
 from feedline.run.compile import Compiled, lower
 from feedline.run.hosting.placing import why_not_hosted
+from feedline.workers.placement import most_workers
 
 _COLUMNS = "#", "stage", "reads", "made at", "length", "buffer", "runs on", "lanes", "resumes"
 
@@ -56,6 +57,8 @@ def _host_notes(outline: Outline, compiled: Compiled) -> list[str]:
             return []
         return [why_not_hosted(lower(compiled.named), compiled.workers, compiled.layout)]
     notes = [f"Each lane runs in a worker, up to and including {last.label}."]
+    if (hosts := most_workers(last.host.hosts.spec)) < (own := len(outline.layout.own_lanes)):
+        notes[0] += f" The {own:,} lanes share {counted(hosts, 'worker')}."
     if last.host.helpers:
         notes[0] += f" Slow functions go on to {counted(last.host.helpers, 'process')} for each such worker."
     if (lanes := lanes_for_all_workers(outline)) is not None:

@@ -15,6 +15,8 @@ from feedline.workers.pool import Division, Pool
 from feedline.workers.remote import RemotePool
 
 _OWN_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "concurrency_groups", "lifetime", "name")
+_ACCELERATORS = ("TPU", "neuron_cores", "HPU", "NPU", "RBLN", "FURIOSA", "MBLT", "MLU", "TTNPU")
+"""The resources for which Ray gives an actor devices of its own, as it does for GPUs."""
 
 
 class RayWorkers:
@@ -52,8 +54,8 @@ class RayWorkers:
         """The hosts and their helpers together reserve no more of the cluster than `size` actors would."""
         if lanes >= self.size:
             return Division(self, self, 0)
-        if self._options.get("num_gpus"):  # A host and its first helper would each load a model onto one device.
-            return None
+        if self._options.get("num_gpus") or any(map((self._options.get("resources") or {}).get, _ACCELERATORS)):
+            return None  # A host and its first helper cannot share a device.
         # Lanes take turns, so a host with more lanes or fewer helpers than the others would hold them all up.
         even = (hosts for hosts in range(lanes, 0, -1) if lanes % hosts == 0)
         hosts = next(hosts for hosts in even if self.size % hosts <= TOLERATED_IMBALANCE * self.size)

@@ -10,7 +10,7 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Callable
-from itertools import count, groupby
+from itertools import count
 from typing import Any, NamedTuple
 
 from feedline.workers import memory
@@ -116,13 +116,14 @@ class Channel:
 
     def forward(self, parcel: Parcel) -> Parcel:
         """Say where those of a parcel's arrays are that lie in shared memory, and return the rest, to be sent next."""
-        spans = list(map(self._segments.find, parcel.arrays))
-        for fd, group in groupby(filter(None, spans), lambda span: span.fd):
-            body = b"".join(_SPAN.pack(span.offset, span.nbytes) for span in group)
-            self.unsent.append((memoryview(_HEADER.pack(Kind.SPANS, 0, _INLINE, 0, len(body), 0) + body), os.dup(fd)))
-            self.flush()
+        in_blocks: list[int | None] = [None] * len(parcel.arrays)
         numbers = count()
-        return parcel.without([None if span is None else next(numbers) for span in spans]) if any(spans) else parcel
+        for fd, spans in self._segments.to_forward(parcel.arrays).items():
+            body = b"".join(_SPAN.pack(span.offset, span.nbytes) for span in spans.values())
+            self.unsent.append((memoryview(_HEADER.pack(Kind.SPANS, 0, _INLINE, 0, len(body), 0) + body), os.dup(fd)))
+            for index in spans:
+                in_blocks[index] = next(numbers)
+        return parcel.without(in_blocks)
 
     def read_spans(self, message: Message) -> list[memoryview]:
         """Copies of the arrays that `forward` has told of, in the message that was received last."""

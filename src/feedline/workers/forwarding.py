@@ -11,13 +11,17 @@ import ctypes
 import mmap
 import os
 import resource
+import sys
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 _SHARE_OF_OPEN_FILES = 0.25
 """How much of the process's limit may be in use before segments give up their descriptors, and arrays are copied."""
+_SHARE_IN_FLIGHT = 1 / 32
+"""Linux applies the same limit to the descriptors on their way through sockets, for all of a user's processes."""
 
 
 class _Segment(NamedTuple):
@@ -44,6 +48,8 @@ class OpenSegments:
     def __init__(self) -> None:
         self.wanted = False
         """Whether the pool has a job whose payloads hold results."""
+        self.tasks_in_flight = 1
+        """The most that the pool's workers hold at a time."""
         self._by_address: Sequence[_Segment] = ()
 
     def offer(self, inbox: Hashable, slot: int, fd: int, mapping: mmap.mmap) -> None:
@@ -51,9 +57,8 @@ class OpenSegments:
         self.forget(inbox, slot)
         if not self.wanted:
             return
-        kept, (limit, _) = os.dup(fd), resource.getrlimit(resource.RLIMIT_NOFILE)
         # A new descriptor has the lowest free number, so at least that many are in use.
-        if limit != resource.RLIM_INFINITY and kept >= _SHARE_OF_OPEN_FILES * limit:
+        if (kept := os.dup(fd)) >= _SHARE_OF_OPEN_FILES * _most_open_files():
             return os.close(kept)
         address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         self._by_address = sorted([*self._by_address, _Segment(address, kept, mapping, inbox, slot)], key=itemgetter(0))
@@ -73,6 +78,20 @@ class OpenSegments:
         segment = segments[bisect_right(segments, address, key=itemgetter(0)) - 1]
         offset = address - segment.address
         return Span(segment.fd, offset, array.nbytes) if 0 <= offset <= len(segment.mapping) - array.nbytes else None
+
+    def to_forward(self, arrays: Sequence[Any]) -> dict[int, dict[int, Span]]:
+        """For as many descriptors as one task may carry, the arrays that lie there, by index. The fullest go."""
+        found: defaultdict[int, dict[int, Span]] = defaultdict(dict)
+        for index, span in enumerate(map(self.find, arrays)):
+            if span is not None:
+                found[span.fd][index] = span
+        most = max(2, int(_SHARE_IN_FLIGHT * _most_open_files() / self.tasks_in_flight))
+        return dict(sorted(found.items(), key=lambda pair: -len(pair[1]))[:most])
+
+
+def _most_open_files() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def read_span(span: Span) -> memoryview:

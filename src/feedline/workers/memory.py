@@ -16,6 +16,8 @@ SLOTS = 32
 Taken = tuple[int, mmap.mmap, int | None]
 
 _MAP_FIXED = 0x10
+_MOST_SPARE = 8 << 20
+"""If small parcels took far larger segments, each large parcel would make a new one, until all slots were large."""
 
 
 def create(size: int) -> int:
@@ -71,6 +73,8 @@ class Outbox:
     def take(self, nbytes: int) -> Taken | None:
         """Return a free slot, its memory and, if that is new, its descriptor. `None` if all are in use."""
         free = sorted((len(segment), slot) for slot, segment in self._segments.items() if not self._busy[slot])
+        if len(self._segments) < SLOTS:
+            free = [(size, slot) for size, slot in free if size <= 2 * nbytes + _MOST_SPARE]
         slot, fd = next((slot for size, slot in free if size >= nbytes), None), None
         if slot is None:
             if not free and len(self._segments) == SLOTS:

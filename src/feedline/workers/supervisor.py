@@ -68,6 +68,7 @@ class Supervisor(Dispatcher):
         waiters = [self._waiters.popleft() for _ in range(len(self._waiters))]
         shipments = self._sound_shipments()
         self.segments.wanted = any(shipment.job.takes_results for shipment in shipments)
+        self.segments.tasks_in_flight = DEPTH * self.size
         for worker in list(self._workers.values()):
             for shipment in shipments:
                 worker.load(shipment)

@@ -139,6 +139,18 @@ def test_a_batch_that_cannot_be_stacked_gives_the_error_of_no_workers():
     assert until_error(2) == until_error(0) and len(until_error(0)[0]) == 8
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "images",
+    [skipping(generated()), generated(5).map(decode), fl.items(range(5)).shuffle(buffer_size=2).map(decode)],
+    ids=["after skips", "with the maps", "in a lane"],
+)
+def test_a_workers_import_of_torch_does_not_count_towards_the_timeout(images):
+    pipe = images.batch(8).collate(to="torch")
+    with fl.Loader(pipe, workers=1, timeout=0.7) as loader:
+        assert digests(loader) == digests(pipe)
+
+
 @pytest.mark.parametrize("start_method", ["spawn", "fork"])
 def test_images_outlast_the_worker_that_made_them(start_method):
     pipe = skipping(generated(400), lambda n: decode(n) | {"pid": os.getpid()}).batch(8).collate()

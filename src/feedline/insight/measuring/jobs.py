@@ -14,7 +14,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from feedline.insight.measuring.tracks import Tally, Track
-from feedline.workers.pool import Job, prepare
+from feedline.workers.pool import UNTIMED, Job, prepare
 
 SPANS_PER_CHUNK = 4096
 
@@ -63,7 +63,9 @@ class _Listener:
 
     def __setitem__(self, slot: int, value: int) -> None:
         self._beacon[slot] = value
-        if slot == 1 and not self._element_seen:
+        if slot == 1 and value == UNTIMED:
+            pass
+        elif slot == 1 and not self._element_seen:
             # A job with one step names it once, ahead of all elements.
             self._only_step = value
         elif slot == 1:

@@ -22,6 +22,7 @@ from feedline.core.stream import Stream
 from feedline.run.hosting.marks import MarkSender
 from feedline.run.hosting.messages import Event, Opening, OriginsRequest, PackedOrigins, Piece, Reply, Request
 from feedline.run.hosting.origins import pack_origins
+from feedline.run.hosting.same_files import Samples, check_files
 from feedline.run.own_items import OwnItems
 from feedline.run.parallel.fused_map import fused_maps
 from feedline.run.parallel.local import Supervision
@@ -120,6 +121,7 @@ class Host:
         """The lanes that have closed since the last one opened. Their logs can still give origins."""
         self.observer: Callable[[Stream], None] | None = None
         self._restarts = 0
+        self._checked_files: Samples | None = None
 
     @cached_property
     def resources(self) -> Resources:
@@ -157,6 +159,7 @@ class Host:
         try:
             with _forwarding_messages(lane.events, beacon):
                 if request.opening is not None:
+                    self._check_files(request.opening.files)
                     lane.restore()
                 start, lane.stream.lineage.kept_from = lane.stream.count(), request.wanted + request.skip
                 if request.skip:
@@ -171,6 +174,11 @@ class Host:
             self._close(request.key)
         restarts, self._restarts = self._restarts, sum(getattr(made, "restarts", 0) for made in self.resources.values())
         return Reply([piece for piece, _ in read], marks, skipped, self._restarts - restarts, origins)
+
+    def _check_files(self, files: Samples | None) -> None:
+        if files is not None and files != self._checked_files:
+            check_files(self.plan, files)
+            self._checked_files = files
 
     def _close(self, key: int) -> None:
         if (lane := self._lanes.pop(key, None)) is not None:

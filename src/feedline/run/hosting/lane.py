@@ -18,7 +18,7 @@ from typing import Any, cast
 
 from feedline.core.buffers import BufferSpec
 from feedline.core.context import Context
-from feedline.core.errors import FeedlineError, WorkerError
+from feedline.core.errors import DataError, FeedlineError, WorkerError
 from feedline.core.journals import Journals
 from feedline.core.marks import Position, encode
 from feedline.core.read_ahead import ReadAheadChunk
@@ -28,7 +28,6 @@ from feedline.core.stage import Length, Share, Stage, Trait, Unary
 from feedline.core.stream import Cursor, Stream
 from feedline.core.terminal import log
 from feedline.core.traces import Trace, blamed
-from feedline.io.local import FileChanged
 from feedline.io.remote import NetworkError
 from feedline.run.hosting.assignment import Assignment
 from feedline.run.hosting.connection import Connection
@@ -37,6 +36,7 @@ from feedline.run.hosting.marks import ReceivedMarks
 from feedline.run.hosting.messages import Event, Opening, Piece, Reply
 from feedline.run.hosting.origins import HostedLineage
 from feedline.run.hosting.portable import LeftBehind
+from feedline.run.hosting.same_files import sample_files
 from feedline.run.own_items import own_items
 from feedline.run.parallel.fusing import start_pools
 from feedline.run.parallel.runner import start_pool
@@ -118,9 +118,11 @@ class HostedLane(Unary):
         return Cursor(chain.from_iterable(reader.runs()), reader.position, reader.skip, reader.trace, reader.lineage)
 
 
-def _may_work_here(error: BaseException) -> bool:
+def _may_work_here(error: BaseException, pool: RemotePool) -> bool:
     """Whether an error may be due to what only the trainer's process has: files, a file system, a codec."""
-    own = isinstance(error, FeedlineError) and not isinstance(error, NetworkError | FileChanged)
+    if not pool.same_machine and isinstance(error, OSError | DataError):
+        return True
+    own = isinstance(error, FeedlineError) and not isinstance(error, NetworkError)
     return not own and not blamed(error)
 
 
@@ -203,7 +205,12 @@ class _Reader:
                 entries.append(entry)
         place = ctx.lane, ctx.lanes, ctx.share, ctx.passes, ctx.readings
         front, exact = self._saved_front(), run.marks_every_item
-        return Opening(run.seed, run.epoch, run.timeout, exact, journals, *place, front, fatal, self._own)
+        key = self._stage.job, sample_files
+        if key not in run.shared:
+            run.shared[key] = None if self._assignment.pool.same_machine else sample_files(self._stage.source)
+        return Opening(
+            run.seed, run.epoch, run.timeout, exact, journals, *place, front, fatal, self._own, run.shared[key]
+        )
 
     def position(self) -> Position:
         if self._local is not None:
@@ -268,7 +275,8 @@ class _Reader:
             connection.close()  # Another lane has ended the hosts, to make room for its maps.
             self._move_to_host()
             return None
-        if (caught := reply.pieces[-1].error) is not None and _may_work_here(failure := caught.restore()):
+        caught = reply.pieces[-1].error
+        if caught is not None and _may_work_here(failure := caught.restore(), self._assignment.pool):
             if self._delivered:
                 why = str(failure).partition("\n")[0]
                 log.warning("Lane %d goes on in this process, since it failed in its worker: %s", self._ctx.lane, why)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from feedline.core.journals import Journals
 from feedline.core.stage import Share
 from feedline.core.traces import Trace
+from feedline.run.hosting.same_files import Samples
 from feedline.workers.failures import Caught
 from feedline.workers.pool import Lost
 
@@ -30,6 +31,8 @@ class Opening(NamedTuple):
     fatal: Lost | None
     own: range | None
     """The items that go to this rank, if others share the lane."""
+    files: Samples | None
+    """What the trainer finds in the plan's files, if the host may be on another machine."""
 
 
 class Request(NamedTuple):

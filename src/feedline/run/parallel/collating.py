@@ -7,6 +7,7 @@ the pool forwards their addresses and not their data. It collates all other batc
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
@@ -16,13 +17,11 @@ from feedline.core.context import Context
 from feedline.core.stage import Stage, Trait, rewrite
 from feedline.core.stream import Stream
 from feedline.core.traces import Trace
-from feedline.run.parallel.chunk_size import CHUNK_BYTES
 from feedline.run.parallel.fused_map import FusedMap, gives_results
 from feedline.run.parallel.kernel import Halt
 from feedline.run.parallel.runner import KernelRunner
 from feedline.stages.collate import Collate
 from feedline.stages.grouping.stacked_rows import Collating
-from feedline.workers.memory import SLOTS
 from feedline.workers.placement import Placement, Processes
 from feedline.workers.pool import Ticket
 from feedline.workers.processes import ProcessPool
@@ -31,8 +30,8 @@ _LEAST_BYTES = 4 * 2**20
 """To stack this much costs the trainer's process about as much as to hand a batch to a worker."""
 _EXAMINED_EVERY = 8
 """While large batches are being sent, only some are checked for whether their arrays can still be forwarded."""
-_BYTES_PER_WORKER = SLOTS * CHUNK_BYTES * 3 // 8
-"""Members keep their segments until they have been stacked, and a worker needs others for its next results."""
+_BYTES_PER_WORKER = 32 * 2**20
+"""That is two chunks of members. Fewer batches in flight would leave workers idle, and more would only take memory."""
 
 
 def collate_on_workers(plan: Stage, workers: Placement | None) -> Stage:
@@ -81,7 +80,8 @@ class _Runner(KernelRunner):
 
     @property
     def most_bytes(self) -> int:
-        return _BYTES_PER_WORKER * self.pool.size
+        # Half of the limit is for the maps' own window, and a batch is held twice: as its members, and stacked.
+        return min(_BYTES_PER_WORKER * self.pool.size, (self.placement.max_bytes or sys.maxsize) // 4)
 
     @property
     def wants_pool(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from feedline.stages.collate import Collate
 from feedline.stages.maps import Step
 from feedline.workers.blocks import BatchFiller
 from feedline.workers.failures import Caught
+from feedline.workers.pool import UNTIMED
 from feedline.workers.stacks import deferring
 
 _MOST_PARTS = 65_536
@@ -72,6 +74,17 @@ class Kernel:
         for step in self.steps:
             step.prepare()
 
+    def import_torch(self, beacon: MutableSequence[int]) -> None:
+        """Keep that out of the timeout. It is no part of `prepare`, since a worker may never be sent a batch."""
+        if self._makes_tensors and "torch" not in sys.modules:
+            beacon[1] = UNTIMED
+            with suppress(ImportError):  # The step says what to install.
+                import torch  # noqa: F401
+
+    @cached_property
+    def _makes_tensors(self) -> bool:
+        return any(isinstance(step.fn, Collate) and step.fn.to == "torch" for step in self.steps)
+
     @cached_property
     def calls(self) -> Calls:
         return [(index, step, step.call) for index, step in enumerate(self.steps)]
@@ -81,6 +94,7 @@ class Kernel:
         return len(self.steps) == 1 and is_plain(self.steps[0])
 
     def __call__(self, work: Work, beacon: MutableSequence[int]) -> list[Any]:
+        self.import_torch(beacon)
         calls = self.calls[: work.steps]
         if work.pickled and calls and isinstance(calls[-1][2], Collate):
             calls[-1] = (*calls[-1][:2], deferring(calls[-1][2]))

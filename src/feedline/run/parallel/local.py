@@ -151,6 +151,7 @@ class LocalRunner(KernelRunner):
 
     def call_here(self, stream: Stream, n: int | None) -> Iterator[Any]:
         self.kernel.prepare()
+        self.kernel.import_torch(self._supervision.beacon)
         calls = self.kernel.calls[self._steps.start : self._steps.stop]
         if self._local.pickled and calls and calls[-1] is self.kernel.calls[-1] and isinstance(calls[-1][2], Collate):
             calls[-1] = (*calls[-1][:2], deferring(calls[-1][2]))

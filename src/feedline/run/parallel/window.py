@@ -23,8 +23,8 @@ from feedline.workers.placement import BYTES_PER_WORKER, Placement, most_workers
 from feedline.workers.pool import Cancelled, Lost, Pool, Ticket
 
 CHUNKS_PER_WORKER = 3
-_CHUNKS_IN_SHARE = 8
-"""A worker's share of the limit in bytes has room for this many chunks, which is enough for two windows."""
+_CHUNKS_IN_SHARE = 16
+"""A worker's share of the limit in bytes has room for this many chunks, which leaves room for their batches too."""
 
 CLOSED = "The run was closed while it was being read."
 
