@@ -94,6 +94,12 @@ def busy(turns):
     return total
 
 
+def busy_for(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        busy(200)
+
+
 def _hand_written_dataset(paths, buffer):
     from torch.utils.data import IterableDataset
 
@@ -108,16 +114,26 @@ def _hand_written_dataset(paths, buffer):
 def beside_a_step(bench: Bench) -> None:
     """The step is a fixed amount of pure Python, so whatever else takes the GIL lengthens it.
 
-    Each loader is read without a break, after its first batches. DataLoader's worker runs the hand-written loop.
+    It lasts 5 ms only while the machine keeps the speed that it had at the start.
     """
+    seconds = statistics.median(_seconds(partial(busy, 100_000)) for _ in range(21))
+    _race_beside(bench, partial(busy, int(100_000 * 0.005 / seconds)))
+
+
+@workload("The same with a step that ends after 5 ms of its thread's CPU time")
+def beside_a_clocked_step(bench: Bench) -> None:
+    """This step keeps its length at any speed of the machine, so it cannot show that a loader slows the CPU itself."""
+    _race_beside(bench, partial(busy_for, 0.005))
+
+
+def _race_beside(bench, step):
+    """Each loader is read without a break, after its first batches. DataLoader's worker runs the hand-written loop."""
     from torch.utils.data import DataLoader
 
     paths, buffer, steps = text.corpus(bench.size(text.RECORDS)), bench.size(text.BUFFER), bench.size(200, quick=10)
-    seconds = statistics.median(_seconds(partial(busy, 100_000)) for _ in range(21))
-    turns = int(100_000 * 0.005 / seconds)
 
     def train(batches):
-        return sum(1 for _ in islice(batches, steps) if busy(turns))
+        return len([step() for _ in islice(batches, steps)])
 
     with ExitStack() as stack:
         ours = stack.enter_context(fl.Loader(text.pipeline(paths, buffer, 32), workers=1))
